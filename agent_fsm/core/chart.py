@@ -1,0 +1,81 @@
+"""A state chart. This is the only module that touches `transitions`.
+
+A chart is shared by every conversation that follows it, so it holds no current state: each move
+fires the one `transitions.Machine` on a throwaway cursor.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import transitions
+
+from agent_fsm.core.errors import IllegalTransitionError
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """One arrow of a chart."""
+
+    source: str
+    trigger: str
+    target: str
+    note: str = ""
+    """What a diagram says under the trigger, such as a guard's name or a deadline."""
+
+
+@dataclass(slots=True)
+class _Cursor:
+    state: str
+    allows: Callable[[int], object] | None
+
+
+class _SilentState(transitions.State):
+    """The stock state logs at INFO on entry and exit, which costs more than the move."""
+
+    def enter(self, event_data: Any) -> None:
+        pass
+
+    def exit(self, event_data: Any) -> None:
+        pass
+
+
+class _Machine(transitions.Machine):
+    state_cls = _SilentState
+
+
+def _allowed(index: int, cursor: _Cursor) -> bool:
+    return cursor.allows is None or bool(cursor.allows(index))
+
+
+class Chart:
+    """States, and the edges between them. The first state is the initial one."""
+
+    def __init__(self, name: str, states: Iterable[str], edges: Iterable[Edge], final: Iterable[str] = ()) -> None:
+        self.name = name
+        self.states = tuple(states)
+        self.edges = tuple(edges)
+        self.final = frozenset(final)
+        self.initial = self.states[0]
+        self._machine = _Machine(model=None, states=list(self.states), initial=None, auto_transitions=False)
+        self._triggers: dict[str, list[str]] = {state: [] for state in self.states}
+        for index, edge in enumerate(self.edges):
+            self._machine.add_transition(edge.trigger, edge.source, edge.target, conditions=partial(_allowed, index))
+            if edge.trigger not in self._triggers[edge.source]:
+                self._triggers[edge.source].append(edge.trigger)
+
+    def triggers(self, state: str) -> tuple[str, ...]:
+        """The triggers that have an edge out of a state."""
+        return tuple(self._triggers.get(state, ()))
+
+    def fire(self, state: str, trigger: str, allows: Callable[[int], object] | None = None) -> str:
+        """The state that a trigger leads to, by the first edge whose index in `edges` passes `allows`."""
+        cursor = _Cursor(state, allows)
+        if trigger not in self._triggers.get(state, ()):
+            reason = f"its triggers are: {', '.join(self.triggers(state)) or 'none'}"
+        elif self._machine.events[trigger].trigger(cursor, cursor):
+            return cursor.state
+        else:
+            reason = "its guard does not hold"
+        raise IllegalTransitionError(f"'{trigger}' is not legal in the {self.name} state '{state}': {reason}.")

@@ -1,0 +1,47 @@
+"""The lifecycle chart: what a machine is doing.
+
+Theory of operation: a message that finds the machine Ready moves it to ProcessingQueue, and one that
+finds it busy only joins the queue. Each turn runs in Processing. Any failure passes through Error,
+where backoff is spent, and leaves by `retry` or, if the turn is lost, by `recover`. A turn that
+needs a person's decision rests in AwaitingApproval. Whenever a move reaches Ready with messages
+waiting, `enqueue` follows in the same append, so Ready always means idle. Closed ends one object
+and is never stored.
+"""
+
+from enum import StrEnum
+
+from agent_fsm.core.chart import Chart, Edge
+
+
+class AgentState(StrEnum):
+    """A state of the lifecycle chart."""
+
+    READY = "Ready"
+    PROCESSING_QUEUE = "ProcessingQueue"
+    PROCESSING = "Processing"
+    ERROR = "Error"
+    AWAITING_APPROVAL = "AwaitingApproval"
+    CLOSED = "Closed"
+
+
+_TABLE = [
+    ("Ready",            "enqueue",          "ProcessingQueue"),
+    ("ProcessingQueue",  "dequeue",          "Processing"),
+    ("Processing",       "next_message",     "ProcessingQueue"),
+    ("Processing",       "finish",           "Ready"),
+    ("Processing",       "fail",             "Error"),
+    ("Error",            "retry",            "Processing"),
+    ("Error",            "recover",          "Ready"),
+    ("Processing",       "request_approval", "AwaitingApproval"),
+    ("AwaitingApproval", "decide",           "Processing"),
+    ("ProcessingQueue",  "cancel",           "Ready"),
+    ("Processing",       "cancel",           "Ready"),
+    ("Error",            "cancel",           "Ready"),
+    ("Ready",            "shutdown",         "Closed"),
+    ("AwaitingApproval", "shutdown",         "Closed"),
+]  # fmt: skip
+
+LIFECYCLE = Chart("lifecycle", (state.value for state in AgentState), (Edge(*row) for row in _TABLE), final=["Closed"])
+
+IDLE_STATES = frozenset({AgentState.READY, AgentState.AWAITING_APPROVAL})
+"""The states in which nothing is owed, and so no task runs."""

@@ -1,0 +1,99 @@
+"""What a conversation's history is made of."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+
+def well_formed(text: str) -> str:
+    """Spell out lone surrogates, which no store or server accepts, as escapes."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+class _Message:
+    # A model keeps its serialised form of the message in this slot, so that history is serialised once.
+    __slots__ = ("_wire",)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A model's request to run a tool."""
+
+    name: str
+    arguments: str = "{}"
+    """JSON text, as the model wrote it. It may be invalid."""
+    id: str = ""
+    """Our own id: nine letters and digits, unique in the conversation. Results and approvals are keyed on it."""
+    server_id: str | None = field(default=None, repr=False)
+    """The server's id for the call, unless that was blank or had been used before."""
+    echo: dict[str, Any] | None = field(default=None, repr=False)
+    """Fields that the message's origin wants back with this call."""
+
+
+@dataclass(frozen=True, slots=True)
+class UserMessage(_Message):
+    """What was said to the agent."""
+
+    text: str
+    images: tuple[str, ...] = field(default=(), repr=False)
+    """An http, https or data URL for each image."""
+    role: Literal["user"] = field(default="user", repr=False, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class AssistantMessage(_Message):
+    """What the model said in one step."""
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = field(default="", repr=False)
+    interrupted: bool = False
+    """The turn was cancelled while this was being said, so it is not an answer."""
+    origin: str | None = field(default=None, repr=False)
+    """The server that wrote it. Server ids and echo fields are replayed only there."""
+    echo: dict[str, Any] | None = field(default=None, repr=False)
+    role: Literal["assistant"] = field(default="assistant", repr=False, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult(_Message):
+    """What the model is told of one tool call."""
+
+    call_id: str
+    name: str
+    text: str
+    is_error: bool = False
+    role: Literal["tool"] = field(default="tool", repr=False, kw_only=True)
+
+
+Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens that servers reported. A count that none reported is None, not zero."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    """The part of the input that the server had cached."""
+    reasoning_tokens: int | None = None
+    """The part of the output that was reasoning."""
+
+    @property
+    def total_tokens(self) -> int | None:
+        return _sum(self.input_tokens, self.output_tokens)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            _sum(self.input_tokens, other.input_tokens),
+            _sum(self.output_tokens, other.output_tokens),
+            _sum(self.cached_tokens, other.cached_tokens),
+            _sum(self.reasoning_tokens, other.reasoning_tokens),
+        )
+
+
+NO_USAGE = Usage()
+
+
+def _sum(left: int | None, right: int | None) -> int | None:
+    return right if left is None else left + (right or 0)

@@ -1,0 +1,1 @@
+"""Bridges to other systems. Each needs the extra of the same name."""

@@ -1,0 +1,1 @@
+"""What a turn asks of a language model, and the clients that provide it."""
