@@ -1,0 +1,185 @@
+"""The Chat Completions API, as OpenAI and the many compatible servers speak it."""
+
+from typing import Any, ClassVar
+
+from agent_fsm.core.messages import AssistantMessage, ToolCall, UserMessage
+from agent_fsm.models.base import Request, Schema, Sink
+from agent_fsm.models.calls import Calls
+from agent_fsm.models.data import Json, Quotes, as_object, as_objects, as_text, serialise, storable
+from agent_fsm.models.reader import Reader
+from agent_fsm.models.remote import ANY_ORDER, ECHO, RemoteModel, legal_name
+
+_DETAIL_TEXTS = ("text", "summary")
+
+
+class ChatReader(Reader):
+    def __init__(self, request: Request, sink: Sink, origin: str) -> None:
+        super().__init__(request, sink, origin)
+        self._calls = Calls(request.tools)
+        self._echo: Json = {}
+        self._details: list[tuple[Json, dict[str, list[str]]]] = []
+        self._begun = False
+
+    def read_event(self, event: Json) -> None:
+        if usage := event.get("usage") or ("x_groq" in event and as_object(event["x_groq"]).get("usage")):
+            self.count(usage, "prompt", "completion")
+        choices = event.get("choices")
+        if type(choices) is not list:
+            if event.get("error") or not usage:
+                self.check_for_error(event)
+            return
+        for choice in choices:
+            if type(choice) is not dict:
+                continue
+            delta = choice.get("delta")
+            if type(delta) is dict and len(delta) == 1 and type(text := delta.get("content")) is str and text:
+                self.text.fresh.append(text)  # Nearly every event is this one.
+                self.size += len(text)
+                self._begun, self.ended = True, False
+            elif delta:
+                self._read_delta(as_object(delta), whole=False)
+            elif not self._begun and (message := as_object(choice.get("message"))):
+                self._read_delta(message, whole=True)
+                self.ended = not self.framer.streamed
+            if (reason := choice.get("finish_reason")) and as_text(reason).strip() not in ("", "null"):
+                self.end(reason)
+                self.end(as_text(choice.get("native_finish_reason")))
+            if "usage" in choice:
+                self.count(choice["usage"], "prompt", "completion")
+            if choice.get("error"):
+                raise self.fail(choice["error"])
+        if event.get("error"):
+            raise self.fail(event["error"])
+
+    def _read_delta(self, delta: Json, *, whole: bool) -> None:
+        size = self.size
+        details = delta.get("reasoning_details")
+        thought = "".join(map(self._read_detail, as_objects(details))) if details else ""
+        if type(echoed := delta.get("reasoning_content")) is str:
+            self._echo["reasoning_content"] = True  # The text is the message's reasoning.
+        # A server may send the same reasoning under several names.
+        self.say(self.reasoning.fresh, as_text(echoed) or as_text(delta.get("reasoning")) or thought)
+        content = delta.get("content")
+        if type(content) is str:
+            self.say(self.text.fresh, content)
+        elif content:
+            self._read_parts(content)
+        self.say(self.refusal, delta.get("refusal"))
+        if fragments := delta.get("tool_calls"):
+            self.size += self._calls.add(as_objects(fragments), whole=whole)
+        elif function := delta.get("function_call"):
+            self.size += self._calls.add([{"function": function}], whole=whole)
+        if extra := delta.get("extra_content"):
+            self._echo.update(self.keep({"extra_content": extra}))
+        if self.size != size:
+            self._begun, self.ended = True, False  # A finish reason that more of the answer follows was no ending.
+        elif self._begun:
+            self.size += 1
+
+    def _read_parts(self, content: object) -> None:
+        for part in content if isinstance(content, list) else [content]:
+            part = {"text": part} if isinstance(part, str) else as_object(part)
+            if part.get("type") in ("thinking", "reasoning"):
+                thought = part.get("thinking") or part.get("reasoning") or part.get("text")
+                pieces = (as_text(piece.get("text")) for piece in as_objects(thought))
+                self.say(self.reasoning.fresh, as_text(thought) or "".join(pieces))
+            else:
+                self.say(self.text.fresh, part.get("text"))
+                self.say(self.refusal, part.get("refusal"))
+
+    def _read_detail(self, fragment: Json) -> str:
+        """Merge a fragment of `reasoning_details` into the block that it continues, and return its text."""
+        fields = {key: value for key, value in fragment.items() if key not in _DETAIL_TEXTS}
+        for block, texts in reversed(self._details[-8:]):  # noqa: B007
+            if all(fields.get(key) in (None, "", block.get(key)) for key in ("type", "index")):
+                # A block has one id, signature and payload, so a second one starts the next block.
+                rivals = (key for key in ("id", "signature", "data") if block.get(key) and fields.get(key))
+                if all(block[key] == fields[key] for key in rivals):
+                    break
+        else:
+            self._details.append((block := {}, texts := {}))
+        for key, value in fields.items():
+            if key not in block or (value and not block[key]):
+                block.update(self.keep({key: value}))
+        for key in _DETAIL_TEXTS:
+            if type(fragment.get(key)) is str:
+                self.say(texts.setdefault(key, []), fragment[key])
+        self.size += 1
+        return as_text(fragment.get("text")) or as_text(fragment.get("summary"))
+
+    def assemble(self, text: str, reasoning: str) -> tuple[list[ToolCall], Json]:
+        if self._details:
+            self._echo["reasoning_details"] = [
+                block | {key: "".join(pieces) for key, pieces in texts.items()} for block, texts in self._details
+            ]
+        return self._calls.finish(), self._echo and Quotes(reasoning).pack(storable(self._echo))
+
+
+class OpenAIChat(RemoteModel):
+    """A model on any server that speaks Chat Completions.
+
+    With no `base_url` it follows OPENAI_BASE_URL and OPENAI_API_KEY. With one, it sends only the `api_key` that
+    it is given. A ready `client` replaces both. `idle_timeout` is the longest wait, in seconds, for the next event.
+    """
+
+    _path = "/chat/completions"
+    _history_field = "messages"
+    _reader = ChatReader
+    _optional: ClassVar = {
+        "stream_options": r"stream_?options|include_usage",
+        "response_format": r"response.?format|json.schema|structured output",
+        "max_tokens": r"max_completion_tokens",
+        "max_completion_tokens": r"max_completion_tokens",
+        ECHO: r"reasoning_content|reasoning_details|extra_content|signature",
+        ANY_ORDER: r"must alternate|after role|successive user",
+    }
+
+    def _fields(self, request: Request, refused: frozenset[str]) -> Json:
+        settings = request.settings
+        # The output limit is never dropped. When one spelling is refused, it goes under the other.
+        modern = self.endpoint.is_openai or self.endpoint.host.endswith(".azure.com") or "max_tokens" in refused
+        limit = "max_completion_tokens" if modern and "max_completion_tokens" not in refused else "max_tokens"
+        fields: dict[str, Any] = {
+            "model": self.name,
+            "stream": True,
+            "stream_options": None if "stream_options" in refused else {"include_usage": True},
+            "temperature": settings.temperature,
+            "reasoning_effort": settings.reasoning_effort,
+            limit: settings.max_output_tokens,
+        }
+        # Several servers never call a tool under a response format.
+        if request.output and not request.tools and "response_format" not in refused:
+            schema = {"name": legal_name(request.output.name), "schema": dict(request.output.json_schema)}
+            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return fields
+
+    def _preamble(self, request: Request) -> list[bytes]:
+        return [serialise({"role": "system", "content": request.instructions})] if request.instructions else []
+
+    def _tool(self, schema: Schema) -> Json:
+        function = {"name": schema.name, "description": schema.description, "parameters": dict(schema.json_schema)}
+        return {"type": "function", "function": function}
+
+    def _user(self, message: UserMessage) -> Json:
+        if not message.images:
+            return {"role": "user", "content": message.text}
+        text = [{"type": "text", "text": message.text}] if message.text else []
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in message.images]
+        return {"role": "user", "content": [*text, *images]}
+
+    def _assistant(self, message: AssistantMessage, calls: list[ToolCall], echo: Json) -> list[Json]:
+        item: Json = {"role": "assistant", "content": message.text if message.text.strip() else ""}
+        if echo:
+            item |= Quotes(message.reasoning).unpack(echo)
+            if "reasoning_content" in echo:
+                item["reasoning_content"] = message.reasoning
+        if calls:
+            item["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                | (call.echo or {})
+                for call in calls
+            ]
+        return [item]
+
+    def _result(self, call_id: str, text: str) -> Json:
+        return {"role": "tool", "tool_call_id": call_id, "content": text}

@@ -1,0 +1,122 @@
+"""Everything that touches the OpenAI SDK. Importing it takes half a second, so that waits for the first call."""
+
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+import openai
+
+from agent_fsm.core.errors import ConfigurationError, ModelError, TransientModelError
+from agent_fsm.models.data import parse
+from agent_fsm.models.faults import Complaint
+
+MAX_ERROR_BYTES = 2**20
+# Many servers drop a connection after five idle seconds. Letting go sooner avoids sending on one as it closes.
+_LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=4)
+_HEADERS = {"Accept": "text/event-stream, application/json", "Content-Type": "application/json"}
+_NETWORK_PACKAGES = ("httpx2", "httpx", "httpcore2", "aiohttp")
+
+
+class Client(openai.AsyncOpenAI):
+    """Sends only the headers that it is given, unless it is `ambient`: meant for the SDK's environment variables."""
+
+    def __init__(self, url: str, query: Mapping[str, str], authorization: str, *, ambient: bool, direct: bool) -> None:
+        try:
+            http = openai.DefaultAioHttpClient(
+                limits=_LIMITS,
+                event_hooks={"response": [_cap_error_body]},
+                trust_env=not direct,
+                timeout=None,  # The transport's own would set a timer for each read.
+            )
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+            raise ConfigurationError(
+                f"The proxy or certificate settings can't be used ({type(error).__name__}). "
+                "Check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY, NO_PROXY, SSL_CERT_FILE and SSL_CERT_DIR."
+            ) from None
+        super().__init__(api_key="unused", base_url=url, default_query=query, http_client=http, timeout=None)
+        self.api_key, self.admin_api_key = "", None
+        self._ambient = ambient
+        self.options: Any = {"max_retries": 0, "headers": {"Authorization": authorization or openai.omit}}
+
+    @cached_property
+    def default_headers(self) -> dict[str, str | openai.Omit]:  # type: ignore[override]
+        inherited = super().default_headers if self._ambient else {}
+        kept = {name: value for name, value in inherited.items() if not name.startswith("X-Stainless-")}
+        return {"User-Agent": f"agent-fsm openai/{openai.__version__}", **kept, **_HEADERS}
+
+
+class _Capped(httpx2.AsyncByteStream):
+    """The start of a body. A status still means something when its body is endless or cut."""
+
+    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        room = MAX_ERROR_BYTES
+        chunks: Any = aiter(self._stream)
+        try:
+            with suppress(httpx2.TransportError):
+                while room > 0 and (chunk := await anext(chunks, None)):
+                    room -= len(chunk)
+                    yield chunk
+        finally:
+            await chunks.aclose()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+async def _cap_error_body(response: httpx2.Response) -> None:
+    if response.status_code >= 300 and isinstance(response.stream, httpx2.AsyncByteStream):
+        response.stream = _Capped(response.stream)
+
+
+async def post(client: openai.AsyncOpenAI, path: str, model: str, body: bytes) -> httpx2.Response:
+    options: Any = {"max_retries": 0, "security": {"bearer_auth": True}}
+    if isinstance(client, Client):
+        path, options = f"{client.base_url}{path[1:]}", client.options  # A whole URL saves the SDK two parses.
+    elif isinstance(client, openai.AsyncAzureOpenAI) and path != "/responses":
+        # The SDK finds the deployment in a body that it serialises itself, and ours is already bytes.
+        path = path if "/deployments" in client.base_url.path else f"/deployments/{quote(model, safe='')}{path}"
+    return await client.post(path, cast_to=httpx2.Response, content=body, stream=True, options=options)
+
+
+def chunks(response: httpx2.Response) -> Any:
+    """An async generator of the body, which skips the decoding layers when there is nothing to decode."""
+    if "content-encoding" in response.headers or response.is_stream_consumed:
+        return response.aiter_bytes()
+    return aiter(response.stream)  # type: ignore[arg-type]
+
+
+def complaint(error: Exception) -> Complaint | None:
+    """What the server said, if the error is a refusal by status."""
+    if not isinstance(error, openai.APIStatusError):
+        return None
+    response = error.response
+    try:
+        content = response.content[:MAX_ERROR_BYTES]
+    except RuntimeError:  # Closed unread.
+        content = b""
+    return Complaint(parse(content) or content.decode(errors="replace"), response.status_code, response.headers)
+
+
+def connection_error(error: Exception, *, answered: bool) -> ModelError:
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+        if isinstance(cause, OSError):
+            break
+    reason = next((str(cause) for cause in reversed(causes) if str(cause)), type(error).__name__)
+    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+        return ModelError(f"Its certificate was refused: {reason}. To trust a private authority, set SSL_CERT_FILE.")
+    if not isinstance(error, OSError | openai.APIConnectionError) and (
+        type(error).__module__.partition(".")[0] not in _NETWORK_PACKAGES
+    ):
+        return ModelError(f"The client failed with {type(error).__name__}: {error}")
+    if answered:
+        return TransientModelError(f"The connection was lost during the answer: {reason}")
+    return TransientModelError(f"No answer: {reason}. Check that the server is running and that the URL is right.")
