@@ -7,15 +7,16 @@ are identified by their index in the chart.
 import html
 import os
 import re
+import subprocess
+import sys
 import textwrap
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from agent_fsm.core.chart import Chart, Edge
-from agent_fsm.core.errors import InputError, MissingExtraError
+from agent_fsm.core.errors import AgentError, ConfigurationError, InputError, MissingExtraError
 from agent_fsm.extras import needs_extra
 
 
@@ -48,9 +49,13 @@ _LOOKS = {
     "taken": _Look("#2563eb", 2, "#1e40af"),
     "untaken": _Look("#b4bfce", 1, "#64748b"),
 }
-_FONT = "Helvetica,Arial,sans-serif"
+_FONT = "Helvetica,Arial,DejaVu Sans,sans-serif"
 _LABEL_COLUMNS = 28
-_GRAPHVIZ_LOCK = threading.Lock()  # Graphviz keeps its parser's and layout's state in globals.
+_DRAW = """
+import sys, pygraphviz
+graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot", args=sys.argv[2]))
+"""
 
 
 class Diagram:
@@ -105,7 +110,7 @@ class Diagram:
     @property
     def svg(self) -> str:
         """An `<svg>` element, fit for a file or a page. Needs the `diagrams` extra."""
-        svg = self._draw("svg").decode()
+        svg = _draw(self.dot, "svg").decode()
         # Graphviz's titles would show our node numbers as tooltips.
         return re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", svg[svg.index("<svg") :])
 
@@ -118,7 +123,7 @@ class Diagram:
             ".dot": lambda: self.dot.encode(),
             ".gv": lambda: self.dot.encode(),
             ".svg": lambda: self.svg.encode(),
-            ".png": lambda: self._draw("png", "-Gdpi=144"),
+            ".png": self._png,
         }
         if path.suffix.lower() not in formats:
             raise InputError(f"Can't tell a diagram format from '{path}'. End it with one of: {', '.join(formats)}.")
@@ -142,11 +147,13 @@ class Diagram:
     def _markdown(self) -> str:
         return f"```mermaid\n{self.mermaid}```\n"
 
-    def _draw(self, format: str, options: str = "") -> bytes:
-        with needs_extra("diagrams"):
-            import pygraphviz  # type: ignore[import-untyped]
-        with _GRAPHVIZ_LOCK, pygraphviz.AGraph(string=self.dot) as graph:
-            return bytes(graph.draw(format=format, prog="dot", args=options))
+    def _png(self) -> bytes:
+        # With no font at all, as in a slim container, Graphviz silently draws every letter as the same box.
+        if _draw("graph { i }", "png") == _draw("graph { W }", "png"):
+            raise ConfigurationError(
+                "Can't draw a PNG, as no font is installed. Install one (on Debian, fonts-dejavu-core) or save as .svg."
+            )
+        return _draw(self.dot, "png", "-Gdpi=144")
 
     def _state_kind(self, state: str) -> str:
         if state == self.current:
@@ -179,6 +186,16 @@ class Diagram:
             f'{self._nodes[edge.source]} -> {self._nodes[edge.target]} [id="edge-{index}", class="{kind}", '
             f"{_dot_colours(kind)}, label=<{label}>]"
         )
+
+
+def _draw(dot: str, format: str, options: str = "") -> bytes:
+    """Run Graphviz in a child process: it is not thread-safe, and its font library prints warnings."""
+    with needs_extra("diagrams"):
+        import pygraphviz  # type: ignore[import-untyped]  # noqa: F401
+    run = subprocess.run([sys.executable, "-Pc", _DRAW, format, options], input=dot.encode(), capture_output=True)
+    if run.returncode:
+        raise AgentError(f"Graphviz could not draw the diagram: {run.stderr.decode(errors='replace').strip()}")
+    return run.stdout
 
 
 def _lines(text: str) -> list[str]:
