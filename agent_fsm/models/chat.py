@@ -6,6 +6,7 @@ from agent_fsm.core.messages import AssistantMessage, ToolCall, UserMessage
 from agent_fsm.models.base import Request, Schema, Sink
 from agent_fsm.models.calls import Calls
 from agent_fsm.models.data import Json, Quotes, as_object, as_objects, as_text, serialise, storable
+from agent_fsm.models.faults import reported
 from agent_fsm.models.reader import Reader
 from agent_fsm.models.remote import ANY_ORDER, ECHO, RemoteModel, legal_name
 
@@ -46,9 +47,9 @@ class ChatReader(Reader):
                 self.end(as_text(choice.get("native_finish_reason")))
             if "usage" in choice:
                 self.count(choice["usage"], "prompt", "completion")
-            if choice.get("error"):
+            if "error" in choice and reported(choice["error"]):
                 raise self.fail(choice["error"])
-        if event.get("error"):
+        if "error" in event and reported(event["error"]):
             raise self.fail(event["error"])
 
     def _read_delta(self, delta: Json, *, whole: bool) -> None:

@@ -37,7 +37,7 @@ _KINDS: tuple[tuple[type[ModelError], str], ...] = (
     (AuthenticationError, r"^40[137]|^0 .*(unauthori[sz]ed|unauthenticated|permission_(error|denied))"),
     (TransientModelError, r"^(408|409|429|5)"),
     (ModelError, r"^[1-4]|invalid_|not_found|bad_?request"),
-    (TransientModelError, r"server.error|overload|rate.limit|unavailable|exhausted|try again|time.?out|timed out"),
+    (TransientModelError, r"server.error|gateway|overload|rate.limit|unavailable|exhausted|try again|timed?.?out"),
 )
 
 _ENDINGS: tuple[tuple[type[ModelError], str, str], ...] = (
@@ -117,6 +117,11 @@ class Complaint:
                 if float(value) >= 0:
                     return float(value) * unit
         return None
+
+
+def reported(error: object) -> bool:
+    """Whether an `error` field says anything. Some servers fill it with blanks in every chunk."""
+    return any(error.values()) if isinstance(error, dict) else bool(error)
 
 
 def _phrase(status: int) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
+_PAUSE_SECONDS = 0.02
 _pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
 
 
@@ -22,6 +23,7 @@ class Pool:
         self.slots = asyncio.Semaphore(open_files * 3 // 4 if open_files > 0 else 4096)
         """Calls wait here, outside their deadline, where more sockets would exhaust the process's files."""
         self._loop = loop
+        self._last_call = loop.time()
         self._clients: dict[weakref.ref[object], AsyncOpenAI] = {}
         self._dropped: list[weakref.ref[object]] = []
         self._keeper = self._keep()
@@ -35,6 +37,11 @@ class Pool:
             for other in list(_pools.values()):
                 if other._loop.is_closed():  # Closed by hand, with no shutdown_asyncgens.
                     await other._close()
+        last_call, pool._last_call = pool._last_call, loop.time()
+        if pool._last_call - last_call > _PAUSE_SECONDS:
+            # A loop that was blocked, as by input(), has yet to notice which connections the server closed.
+            for _ in range(3):
+                await asyncio.sleep(0)
         return pool
 
     async def client(self, owner: object, make: Callable[[], "AsyncOpenAI"]) -> "AsyncOpenAI":

@@ -7,7 +7,7 @@ from agent_fsm.core.errors import ModelError, RefusalError, TransientModelError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, Usage
 from agent_fsm.models.base import Completion, Request, Sink
 from agent_fsm.models.data import Json, as_object, as_text, mend, serialise, storable
-from agent_fsm.models.faults import Complaint, ending_error
+from agent_fsm.models.faults import Complaint, ending_error, reported
 from agent_fsm.models.sse import Framer
 
 MAX_ANSWER_CHARACTERS = 8 * 2**20
@@ -114,11 +114,9 @@ class Reader(ABC):
 
     def check_for_error(self, event: Json) -> None:
         """Raise if an event that is no part of an answer is a complaint, not a keep-alive or a note."""
-        flagged = event.get("error") or "error" in (event.get("object"), event.get("type"))
-        said = event.get("detail") or as_text(event.get("message"))
-        if flagged or not self.framer.streamed or (said and (event.get("code") or len(event) == 1)):
-            raise self.fail(event)
-        if said and Complaint(event).error().__class__ is not ModelError:
+        flagged = reported(event.get("error")) or "error" in as_text(event.get("object")) + as_text(event.get("type"))
+        flat = as_text(event.get("message")) and (event.get("code") or Complaint(event).status)
+        if flagged or flat or event.get("detail") or not self.framer.streamed:
             raise self.fail(event)
 
     def say(self, channel: list[str], text: object) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic_core import from_json
@@ -30,7 +30,7 @@ class RemoteModel(ABC):
 
     _path: ClassVar[str]
     _history_field: ClassVar[str]
-    _reader: ClassVar[Callable[[Request, Sink, str], Reader]]
+    _reader: ClassVar[type[Reader]]
     _optional: ClassVar[Mapping[str, str]]
     """The parts of a request that it can do without, and the words in which servers refuse each."""
 
@@ -79,7 +79,7 @@ class RemoteModel(ABC):
         refused = self._refused
         while True:
             body, offered = self._body(request, refused)
-            reader = type(self)._reader(request, sink, self.origin)
+            reader = self._reader(request, sink, self.origin)
             try:
                 completion = await self._attempt(body, reader)
             except ModelError as error:
@@ -107,7 +107,8 @@ class RemoteModel(ABC):
 
         pool = await Pool.current()
         client = self.endpoint.ready_client or await pool.client(self.endpoint, self.endpoint.make_client)
-        response = cut = None
+        response = None
+        cut: ModelError | None = None
         try:
             async with pool.slots, _IdleDeadline(self.idle_timeout) as deadline:
                 response = await sdk.post(client, self._path, self.name, body)

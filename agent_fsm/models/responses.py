@@ -152,7 +152,7 @@ class OpenAIResponses(RemoteModel):
     _history_field = "input"
     _reader = ResponsesReader
     _optional: ClassVar = {
-        "include": r"(^|[ '\"])include($|['\"\[])|\binclude (unknown|unsupported)|encrypted.content.{0,20}not supported",
+        "include": r"\binclude\b|encrypted.content.{0,20}not supported",
         "text": r"text\.format|response.?format|json.schema",
         ECHO: r"encrypted.content|required (following|'reasoning') item|\bphase\b",
     }

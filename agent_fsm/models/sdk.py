@@ -1,9 +1,10 @@
 """Everything that touches the OpenAI SDK. Importing it takes half a second, so that waits for the first call."""
 
+import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -21,6 +22,12 @@ _HEADERS = {"Accept": "text/event-stream, application/json", "Content-Type": "ap
 _NETWORK_PACKAGES = ("httpx2", "httpx", "httpcore2", "aiohttp")
 
 
+@lru_cache(maxsize=1)
+def _certificates(*variables: str | None) -> ssl.SSLContext:
+    """Loading them costs as much as thirty calls, so clients share them until the variables change."""
+    return httpx2.create_ssl_context()
+
+
 class Client(openai.AsyncOpenAI):
     """Sends only the headers that it is given, unless it is `ambient`: meant for the SDK's environment variables."""
 
@@ -29,6 +36,7 @@ class Client(openai.AsyncOpenAI):
             http = openai.DefaultAioHttpClient(
                 limits=_LIMITS,
                 event_hooks={"response": [_cap_error_body]},
+                verify=_certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
                 trust_env=not direct,
                 timeout=None,  # The transport's own would set a timer for each read.
             )
@@ -40,10 +48,11 @@ class Client(openai.AsyncOpenAI):
         super().__init__(api_key="unused", base_url=url, default_query=query, http_client=http, timeout=None)
         self.api_key, self.admin_api_key = "", None
         self._ambient = ambient
+        self.root = url
         self.options: Any = {"max_retries": 0, "headers": {"Authorization": authorization or openai.omit}}
 
     @cached_property
-    def default_headers(self) -> dict[str, str | openai.Omit]:  # type: ignore[override]
+    def default_headers(self) -> dict[str, str | openai.Omit]:
         inherited = super().default_headers if self._ambient else {}
         kept = {name: value for name, value in inherited.items() if not name.startswith("X-Stainless-")}
         return {"User-Agent": f"agent-fsm openai/{openai.__version__}", **kept, **_HEADERS}
@@ -78,7 +87,7 @@ async def _cap_error_body(response: httpx2.Response) -> None:
 async def post(client: openai.AsyncOpenAI, path: str, model: str, body: bytes) -> httpx2.Response:
     options: Any = {"max_retries": 0, "security": {"bearer_auth": True}}
     if isinstance(client, Client):
-        path, options = f"{client.base_url}{path[1:]}", client.options  # A whole URL saves the SDK two parses.
+        path, options = client.root + path, client.options  # A whole URL saves the SDK two parses.
     elif isinstance(client, openai.AsyncAzureOpenAI) and path != "/responses":
         # The SDK finds the deployment in a body that it serialises itself, and ours is already bytes.
         path = path if "/deployments" in client.base_url.path else f"/deployments/{quote(model, safe='')}{path}"

@@ -54,7 +54,7 @@ class Framer:
 
     def close(self, emit: Callable[[Json], None], *, whole: bool) -> None:
         """The body is over. If the answer is already `whole`, a last event that was cut short is no loss."""
-        if whole and parse(bytes(self._tail).partition(b":")[2]) is None:
+        if whole and self._tail and parse(bytes(self._tail).partition(b":")[2]) is None:
             self._tail.clear()
         self.feed(b"\n\n\n", emit)
         if stray := bytes(self._stray).strip():
