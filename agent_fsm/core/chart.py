@@ -4,9 +4,11 @@ A chart is shared by every conversation that follows it, so it holds no current 
 fires the one `transitions.Machine` on a throwaway cursor.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import transitions
@@ -59,20 +61,30 @@ class Chart:
         self.final = frozenset(final)
         self.initial = self.states[0]
         self._machine = _Machine(model=None, states=list(self.states), initial=None, auto_transitions=False)
-        self._triggers: dict[str, list[str]] = {state: [] for state in self.states}
+        self._exits: dict[str, dict[str, list[Edge]]] = {state: {} for state in self.states}
         for index, edge in enumerate(self.edges):
             self._machine.add_transition(edge.trigger, edge.source, edge.target, conditions=partial(_allowed, index))
-            if edge.trigger not in self._triggers[edge.source]:
-                self._triggers[edge.source].append(edge.trigger)
+            self._exits[edge.source].setdefault(edge.trigger, []).append(edge)
 
     def triggers(self, state: str) -> tuple[str, ...]:
         """The triggers that have an edge out of a state."""
-        return tuple(self._triggers.get(state, ()))
+        return tuple(self._exits.get(state, ()))
+
+    def paths(self, starts: Iterable[str], avoiding: str | None = None) -> dict[str, Edge | None]:
+        """The states that can be reached, nearest first, each with the last edge of a shortest path to it."""
+        reached: dict[str, Edge | None] = {start: None for start in starts if start != avoiding}
+        frontier = deque(reached)
+        while frontier:
+            for edge in chain.from_iterable(self._exits[frontier.popleft()].values()):
+                if edge.target not in reached and edge.target != avoiding:
+                    reached[edge.target] = edge
+                    frontier.append(edge.target)
+        return reached
 
     def fire(self, state: str, trigger: str, allows: Callable[[int], object] | None = None) -> str:
         """The state that a trigger leads to, by the first edge whose index in `edges` passes `allows`."""
         cursor = _Cursor(state, allows)
-        if trigger not in self._triggers.get(state, ()):
+        if trigger not in self._exits.get(state, ()):
             reason = f"its triggers are: {', '.join(self.triggers(state)) or 'none'}"
         elif self._machine.events[trigger].trigger(cursor, cursor):
             return cursor.state

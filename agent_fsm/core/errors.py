@@ -37,6 +37,10 @@ class IllegalTransitionError(AgentError):
     """The chart has no such move from the current state."""
 
 
+class WorkflowFinishedError(IllegalTransitionError):
+    """The workflow is in a final state, so the conversation takes no more messages."""
+
+
 class DeadlockError(AgentError):
     """A tool, hook or callback waited for the machine that is waiting for it."""
 
@@ -54,6 +58,14 @@ class ToolError(AgentError):
 
 class QueueFullError(AgentError):
     """The queue is at its limit. The message was not accepted."""
+
+
+class BusyError(AgentError):
+    """The message asked to be rejected if the conversation was busy, and it was."""
+
+
+class ResumeError(AgentError):
+    """Work that another process left unfinished can't safely go on."""
 
 
 class MachineClosedError(AgentError):
@@ -74,6 +86,10 @@ class LimitError(AgentError):
 
 class StoreError(AgentError):
     """The store could not be read or written."""
+
+
+class UnknownConversationError(StoreError, LookupError):
+    """The store has no such conversation, or no longer has it."""
 
 
 class ConflictError(StoreError):

@@ -47,7 +47,7 @@ class AssistantMessage(_Message):
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = field(default="", repr=False)
     interrupted: bool = False
-    """The turn was cancelled while this was being said, so it is not an answer."""
+    """The turn was cancelled or failed on this message, so it is not an answer."""
     origin: str | None = field(default=None, repr=False)
     """The server that wrote it. Server ids and echo fields are replayed only there."""
     echo: dict[str, Any] | None = field(default=None, repr=False)

@@ -1,0 +1,341 @@
+"""What can happen in a conversation. A journal is a list of these, and everything else is its fold.
+
+The class and field names are the stored format: see `stores/codec.py` before changing one.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal, TypeAlias
+
+from agent_fsm.core.errors import Failure
+from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolResult, Usage
+from agent_fsm.core.patches import Patch
+
+WhenBusy: TypeAlias = Literal["queue", "steer", "interrupt", "reject"]
+Action: TypeAlias = Literal["on_exit", "on_enter", "run"]
+
+
+class Status(StrEnum):
+    """How a message ended or, for PAUSED, that it has not ended yet."""
+
+    ANSWERED = "answered"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    PAUSED = "paused"
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """The agent's settings that one message replaces."""
+
+    instructions: str | None = None
+    tools: bool | None = None
+    max_steps: int | None = None
+    tool_concurrency: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A request for a workflow move, from the application or from a deadline."""
+
+    trigger: str
+    payload: dict[str, Any] | None = None
+    visit: int | None = None
+    """For a deadline, the visit to a state that set it. It lapses with that visit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A tool call that waits for a person's decision."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    """Something that happened in a conversation."""
+
+    seq: int = field(default=0, compare=False)
+    """Its place in the journal, from 1. It is 0 on events that are live only: deltas and the move to Closed."""
+    time: float = field(default=0.0, repr=False, compare=False)
+    """When it was appended, in seconds since the epoch."""
+    message_id: str | None = None
+    """The message that it concerns. A turn's events carry the id of the message that started it."""
+
+
+@dataclass(frozen=True, slots=True)
+class StateChanged(Event):
+    """A move along one edge of the lifecycle chart or of the workflow."""
+
+    source: str
+    trigger: str
+    target: str
+    error: Failure | None = None
+    chart: Literal["lifecycle", "workflow"] = "lifecycle"
+
+    def __str__(self) -> str:
+        return f"{self.source} --{self.trigger}--> {self.target}" + (f" ({self.error})" if self.error else "")
+
+
+# Inputs: any process may append these.
+
+
+@dataclass(frozen=True, slots=True)
+class MessageAccepted(Event):
+    """A message joined the queue. One with no text asks the workflow to move, or to start."""
+
+    message_id: str = field(kw_only=True)
+    text: str | None = None
+    images: tuple[str, ...] | None = field(default=None, repr=False)
+    metadata: dict[str, Any] | None = None
+    when_busy: WhenBusy | None = None
+    overrides: Overrides | None = None
+    move: Move | None = None
+    holder: str | None = None
+    """The process that holds the live objects, such as hooks, that came with the message."""
+
+
+@dataclass(frozen=True, slots=True)
+class CancelRequested(Event):
+    """Someone asked for the running turn to end."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalDecided(Event):
+    """A person approved or denied a call."""
+
+    approval_id: str
+    approved: bool
+    reason: str | None = None
+    arguments: dict[str, Any] | None = None
+    """Arguments to run the call with, in place of the model's."""
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryImported(Event):
+    """The conversation began with an existing history."""
+
+    messages: tuple[Message, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ConversationLinked(Event):
+    """The conversation serves a tool call in another one, which drives it."""
+
+    parent: str
+
+
+@dataclass(frozen=True, slots=True)
+class JournalCopied(Event):
+    """All before this was copied, by a fork or an import. Nobody who had a claim on the original has one here."""
+
+    resumed: bool
+    """If not, the workflow's deadline lapses and its entry and exit actions count as done."""
+    parent: str | None = None
+
+
+# Progress: only the turn's owner appends these.
+
+
+@dataclass(frozen=True, slots=True)
+class TurnStarted(Event):
+    """A process took the next message. Its `seq` is the epoch that fences any earlier owner."""
+
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class TurnResumed(Event):
+    """A process took over the turn, after a decision or a crash. Its `seq` is the new epoch."""
+
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class MessageJoined(Event):
+    """A steering message entered the running turn, whose outcome it will share."""
+
+    message_id: str = field(kw_only=True)
+    turn: str
+
+
+@dataclass(frozen=True, slots=True)
+class ModelPrompted(Event):
+    """The machine spoke to the model as the user: a state's prompt, or a correction of invalid output."""
+
+    text: str
+    correction: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ModelResponded(Event):
+    """A model call gave a reply, or was interrupted part way through one."""
+
+    message: AssistantMessage
+    model: str
+    seconds: float
+    usage: Usage = NO_USAGE
+    estimated_tokens: int | None = None
+    """What counts against token limits when the server reported no usage."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFailed(Event):
+    """A model call failed. Drop the deltas of its attempt."""
+
+    error: Failure
+    model: str
+    attempt: int
+    usage: Usage = NO_USAGE
+    retry_in: float | None = None
+    """Seconds until the next attempt, if there will be one."""
+    fallback: str | None = None
+    """The model that takes over for the rest of the turn, if this one is exhausted."""
+
+
+@dataclass(frozen=True, slots=True)
+class ContextTrimmed(Event):
+    """After an overflow, the model no longer sees the first `exchanges` exchanges."""
+
+    model: str
+    exchanges: int
+
+
+@dataclass(frozen=True, slots=True)
+class HistorySummarised(Event):
+    """From here on, the model sees this text in place of the first `exchanges` exchanges."""
+
+    text: str
+    exchanges: int
+    usage: Usage = NO_USAGE
+
+
+@dataclass(frozen=True, slots=True)
+class SummaryFailed(Event):
+    """No summary could be made, so the model sees what it saw before."""
+
+    error: Failure
+
+
+@dataclass(frozen=True, slots=True)
+class ToolStarted(Event):
+    """A tool is about to run. If no result follows, its outcome is unknown."""
+
+    call_id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFinished(Event):
+    """A call got its one result, whether or not the tool ran."""
+
+    result: ToolResult
+    seconds: float | None = None
+    usage: Usage | None = None
+    """What the tool spent, if it is another agent."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFinishedLate(Event):
+    """A thread returned after its call had been given up. The model does not see this."""
+
+    result: ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalRequested(Event):
+    """A call needs a decision. For an agent used as a tool, `call_id` is the call to that agent."""
+
+    approval: Approval
+    call_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class TurnEnded(Event):
+    """A message got its one outcome. A message that was withdrawn or that steered gets one too."""
+
+    message_id: str = field(kw_only=True)
+    status: Status
+    error: Failure | None = None
+
+
+# The workflow.
+
+
+@dataclass(frozen=True, slots=True)
+class WorkflowStarted(Event):
+    """The conversation entered the workflow's first state."""
+
+    state: str
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class DataChanged(Event):
+    """The workflow's data changed."""
+
+    patch: Patch
+
+
+@dataclass(frozen=True, slots=True)
+class DeadlineSet(Event):
+    """Unless the state is left first, `trigger` fires at the time `at`."""
+
+    trigger: str
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class ActionStarted(Event):
+    """A state's code is about to run."""
+
+    state: str
+    action: Action
+
+
+@dataclass(frozen=True, slots=True)
+class ActionFinished(Event):
+    """A state's code returned or failed. `text` is what a `run` state answered."""
+
+    action: Action
+    text: str | None = None
+    error: Failure | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StateRenamed(Event):
+    """The current workflow state has a new name. Nothing moved."""
+
+    state: str
+
+
+# Live only.
+
+
+@dataclass(frozen=True, slots=True)
+class Delta(Event):
+    """A piece of a reply. `attempt` numbers the model calls of a turn, from 1."""
+
+    text: str
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta(Delta):
+    """A piece of the model's text."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta(Delta):
+    """A piece of the model's reasoning."""
+
+
+def stamp(event: Event, seq: int, time: float) -> None:
+    """Give a new event its place and time, before anyone else has seen it."""
+    object.__setattr__(event, "seq", seq)
+    object.__setattr__(event, "time", time)

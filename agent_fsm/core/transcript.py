@@ -1,0 +1,51 @@
+"""A conversation's history, and the marks on it that decide what a model may be shown."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from agent_fsm.core.messages import AssistantMessage, Message, UserMessage
+
+
+@dataclass(slots=True)
+class Transcript:
+    """Messages, divided into exchanges. An exchange is a question and all that was done to answer it.
+
+    History is only ever cut between exchanges, so no cut can part a call from its result.
+    """
+
+    messages: list[Message] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    """Where each exchange starts in `messages`."""
+    server_ids: set[str] = field(default_factory=set)
+    summary: UserMessage | None = None
+    summarised: int = 0
+    """How many exchanges the summary stands for."""
+    floors: dict[str, int] = field(default_factory=dict)
+    """For each model that has overflowed, the first exchange that it is shown."""
+    oversized: frozenset[int] = frozenset()
+    """Exchanges that overflowed a context by themselves."""
+
+    def add(self, message: Message, *, opens: bool = False) -> None:
+        if opens or not self.messages:
+            self.starts.append(len(self.messages))
+        self.messages.append(message)
+        if isinstance(message, AssistantMessage) and message.tool_calls:
+            self.server_ids.update(call.server_id for call in message.tool_calls if call.server_id)
+
+    def exchange(self, index: int) -> Sequence[Message]:
+        end = self.starts[index + 1] if index + 1 < len(self.starts) else len(self.messages)
+        return self.messages[self.starts[index] : end]
+
+
+def history_fault(messages: Iterable[Message]) -> str | None:
+    """Say how a history breaks the rule that each call has one result, directly after it, in call order."""
+    owed: list[str] = []
+    for index, message in enumerate(messages):
+        if message.role == "tool":
+            if not owed or message.call_id != owed.pop():
+                return f"message {index} is a tool result, but not for the call whose result is due"
+        elif owed:
+            return f"message {index} comes before the result of call {owed[-1]!r}"
+        elif message.role == "assistant":
+            owed = [call.id for call in reversed(message.tool_calls)]
+    return f"call {owed[-1]!r} has no result" if owed else None

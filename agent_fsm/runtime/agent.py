@@ -1,0 +1,100 @@
+"""An agent: everything about a conversation that is not the conversation."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic, Self, TypeAlias
+
+from typing_extensions import TypeVar
+
+from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.workflow import Workflow
+from agent_fsm.models.base import Model, ModelSettings
+from agent_fsm.models.providers import resolve_model
+from agent_fsm.runtime.context import Context
+from agent_fsm.runtime.hooks import Hooks
+from agent_fsm.runtime.memory import Memory, Summary
+from agent_fsm.runtime.retry import RetryPolicy
+from agent_fsm.runtime.roles import Role, cast_roles, prepare_tools
+from agent_fsm.runtime.tools import Tool, ToolSource
+
+Output = TypeVar("Output", default=None)
+
+Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """Budgets, where None is no limit. A turn that has used one up fails with a LimitError."""
+
+    tokens: int | None = None
+    """Input and output tokens in one turn. No model call starts once they are spent."""
+    conversation_tokens: int | None = None
+    seconds: float | None = None
+    """The length of one turn, not counting pauses for approval."""
+    result_chars: int | None = 100_000
+    """A longer tool result is cut, with a marker."""
+    output_corrections: int = 2
+    """How often invalid structured output goes back to the model."""
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if value is not None and not value >= 0:
+                raise ConfigurationError(f"Limits({name}={value!r}) can't be negative.")
+
+
+@dataclass(frozen=True, eq=False)
+class Agent(Generic[Output]):
+    """A model with its instructions, tools and policies. It is immutable, and any number of machines share it."""
+
+    model: Model | str
+    """A Model, or a string such as "openai:gpt-5-mini", "ollama:qwen3" or "local"."""
+    _: KW_ONLY
+    instructions: Instructions = ""
+    tools: Sequence[Callable[..., Any] | ToolSource] = ()
+    output_type: type[Output] | None = None
+    """A pydantic model that answers must fit, which makes `reply.output` one."""
+    workflow: Workflow | None = None
+    deps: Any = field(default=None, repr=False)
+    """Anything that tools and hooks need. They find it at `context.deps`."""
+    hooks: Hooks | Sequence[Hooks] = ()
+    memory: Memory = None
+    settings: ModelSettings = ModelSettings()
+    retry: RetryPolicy = RetryPolicy()
+    limits: Limits = Limits()
+    max_steps: int = 20
+    """Model replies in one turn."""
+    tool_concurrency: int = 1
+    """Calls of one step that may run at once. At 1, side effects happen in the order of the calls."""
+    _roles: dict[str | None, Role] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.max_steps < 1 or self.tool_concurrency < 1:
+            raise ConfigurationError("An agent's max_steps and tool_concurrency must be at least 1.")
+        if not (isinstance(self.instructions, str) or callable(self.instructions)):
+            raise ConfigurationError(
+                f"instructions must be text or a function, not {type(self.instructions).__name__}."
+            )
+        # Keep the prepared forms, so that a copy made by `replace` shares their clients and schemas.
+        prepared = vars(self)
+        prepared["model"] = resolve_model(self.model)
+        prepared["tools"] = prepare_tools(self.tools)
+        prepared["retry"] = dataclasses.replace(self.retry, fallbacks=tuple(map(resolve_model, self.retry.fallbacks)))
+        if isinstance(self.memory, Summary) and self.memory.model:
+            prepared["memory"] = dataclasses.replace(self.memory, model=resolve_model(self.memory.model))
+        prepared["_roles"] = cast_roles(self)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed."""
+        return dataclasses.replace(self, **changes)
+
+    def as_tool(self, name: str, description: str) -> Tool[..., Any]:
+        """This agent as a tool for another. Each call gets a conversation of its own, linked to the caller's."""
+        from agent_fsm.runtime.delegation import delegate
+
+        return delegate(self, name, description)
+
+    def _role(self, state: str | None) -> Role:
+        if self.workflow is None:
+            return self._roles[None]
+        return self._roles[self.workflow.chart.initial if state is None else self.workflow.state(state).name]

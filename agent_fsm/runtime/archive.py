@@ -1,0 +1,187 @@
+"""Stored conversations as data: list, export, import, fork, delete and prune. None of this needs an agent."""
+
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic_core import from_json, to_json
+
+from agent_fsm.core import decisions
+from agent_fsm.core import events as ev
+from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.errors import (
+    ConflictError,
+    Failure,
+    InputError,
+    StoreError,
+    TurnCancelledError,
+    UnknownConversationError,
+)
+from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
+from agent_fsm.runtime.inputs import check_id
+from agent_fsm.runtime.journal import fold
+from agent_fsm.stores import codec
+from agent_fsm.stores.base import ConversationInfo, Query, Store
+
+_PAGE = 1000
+_MAX_LINE = 256 * 2**20
+_NOT_RESUMED = "The conversation was copied while this was unfinished."
+
+
+class Archive:
+    """What can be done to a store's conversations without running them. A host has one at `host.archive`."""
+
+    def __init__(self, store: Store, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._store, self._clock = store, clock
+
+    async def scan(self, query: Query = Query()) -> AsyncIterator[ConversationInfo]:
+        """Every conversation that matches, a page at a time. No lock is held between pages."""
+        after = ""
+        while page := await self._store.list(query, after=after, limit=_PAGE):
+            for info in page:
+                yield info
+            after = page[-1].id
+
+    async def events(self, id: str, limit: int | None = None) -> Sequence[ev.Event]:
+        """A conversation's journal."""
+        if events := await self._store.read(id, limit=limit):
+            return events
+        raise UnknownConversationError(f"There is no conversation {id!r} in the store.")
+
+    async def export(self, id: str, file: BinaryIO) -> None:
+        """Write a conversation, and those of any agents that it called, as JSON Lines."""
+        for member in await self._family(id):
+            events = await self.events(member)
+            header = {"agent_fsm": codec.FORMAT_VERSION, "conversation": member, "events": len(events)}
+            file.writelines([to_json(header), b"\n"])
+            file.writelines(codec.encode(event) + b"\n" for event in events)
+
+    async def import_file(self, path: str | os.PathLike[str], id: str | None = None, *, resume: bool = False) -> str:
+        """Store an exported conversation, under its own id or a new one, and return that id.
+
+        Work that was unfinished is closed as cancelled, as the original may have done it since, unless `resume`.
+        """
+        try:
+            with Path(path).open(encoding="utf-8-sig") as file:
+                family = _read_export(iter(lambda: file.readline(_MAX_LINE), ""), str(path))
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f"{path} can't be read as UTF-8 text: {getattr(error, 'strerror', None) or error}."
+            ) from error
+        original = next(iter(family))
+        await self._copy(family, original, original if id is None else id, resume)
+        return original if id is None else id
+
+    async def fork(self, id: str, new_id: str, *, at: int | None = None, resume: bool = False) -> None:
+        """Copy a conversation up to and including the event `at`. Unfinished work is treated as in an import."""
+        events = await self.events(id)
+        if at is not None and not 1 <= at <= len(events):
+            raise InputError(f"Can't fork at event {at}: the events of {id!r} are 1 to {len(events)}.")
+        family = {id: events[:at]}
+        turn = Conversation.replay(family[id]).turn
+        for call in turn.calls.values() if turn and resume else ():
+            # An agent that was called and has not answered goes on from where it has got to, and repeats nothing.
+            if call.started and not call.result and await self._store.read(child := f"{id}/{call.call.id}", limit=1):
+                family |= {member: await self.events(member) for member in await self._family(child)}
+        await self._copy(family, id, new_id, resume)
+
+    async def delete(self, id: str) -> None:
+        """Erase a conversation for good, with those of any agents that it called."""
+        await self.events(id, limit=1)
+        for member in reversed(await self._family(id)):
+            await self._store.delete(member)
+
+    async def prune(self, older_than: timedelta) -> int:
+        """Delete conversations that have been Ready, with no deadline, for this long. Return how many."""
+        query = Query(states=[AgentState.READY.value], updated_before=self._clock.now() - older_than.total_seconds())
+        count = 0
+        async for info in self.scan(query):
+            if info.parent is None and info.deadline is None:
+                family = await self._family(info.id)
+                if await self._store.delete(info.id, seq=info.seq):  # Not if it has just had a message.
+                    count += 1
+                    for member in family[1:]:
+                        await self._store.delete(member)
+        return count
+
+    async def rename_state(self, info: ConversationInfo, state: str) -> None:
+        """Record that a conversation's workflow state has a new name."""
+        event = ev.StateRenamed(state)
+        ev.stamp(event, info.seq + 1, self._clock.now())
+        await self._store.append(info.id, [event])
+
+    async def _family(self, id: str) -> list[str]:
+        """A conversation, then those that are linked to it, at any depth."""
+        family = [id]
+        for parent in family:
+            family += [info.id async for info in self.scan(Query(parent=parent))]
+        return family
+
+    async def _copy(self, family: dict[str, Sequence[ev.Event]], original: str, id: str, resume: bool) -> None:
+        check_id(id, "conversation")
+        copies = {}
+        for member, events in family.items():
+            name = id + member.removeprefix(original)
+            parent = None if member == original else name.rpartition("/")[0]
+            copies[name] = _settled(
+                events, f"Conversation {member!r}", ev.JournalCopied(resume, parent), self._clock.now()
+            )
+            if await self._store.read(name, limit=1):
+                raise ConflictError(f"There is already a conversation {name!r}. Choose another id, or delete that one.")
+        for name, journal in reversed(copies.items()):  # The parent comes last, so it never lacks a child.
+            await self._store.append(name, journal)
+
+
+def _settled(events: Sequence[ev.Event], source: str, copied: ev.JournalCopied, now: float) -> list[ev.Event]:
+    """A journal, followed by whatever makes a copy of it whole and, unless it is resumed, leaves it owing nothing."""
+    journal, conversation = list(events), Conversation()
+    fold(conversation, journal, source)
+
+    def add(more: Sequence[ev.Event]) -> bool:
+        for event in more:
+            ev.stamp(event, conversation.seq + 1, round(now, 6))
+            conversation.apply(event)
+        journal.extend(more)
+        return bool(more)
+
+    add([copied])
+    while add(decisions.complete(conversation)):
+        pass
+    if not copied.resumed:
+        add(decisions.cancel(conversation, conversation.unsettled, _NOT_RESUMED))
+        if conversation.turn:
+            add(decisions.deny_pending(conversation, _NOT_RESUMED))
+            add(decisions.end(conversation, ev.Status.CANCELLED, Failure.of(TurnCancelledError(_NOT_RESUMED))))
+    return journal
+
+
+def _read_export(lines: Iterable[str], name: str) -> dict[str, Sequence[ev.Event]]:
+    numbered: Iterator[tuple[int, str]] = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    family: dict[str, Sequence[ev.Event]] = {}
+    for number, line in numbered:
+        try:
+            header = from_json(line)
+            version, id, count = int(header["agent_fsm"]), str(header["conversation"]), int(header["events"])
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"Line {number} of {name} is not the header of an exported conversation.") from error
+        if version > codec.FORMAT_VERSION:
+            raise InputError(
+                f"{name} is in format {version}, and this release reads up to {codec.FORMAT_VERSION}. Upgrade it."
+            )
+        if family and (id in family or id.rpartition("/")[0] not in family):
+            raise InputError(f"Line {number} of {name} starts a second conversation, {id!r}. Import one file for each.")
+        events: list[ev.Event] = []
+        for _, (number, line) in zip(range(count), numbered, strict=False):
+            try:
+                events += codec.decode([line.encode()], f"Line {number} of {name}")
+            except StoreError as error:
+                raise InputError(str(error)) from None
+        if len(events) != count or not events:
+            raise InputError(f"{name} is cut short: it has {len(events)} of the {count} events of {id!r}.")
+        family[id] = events
+    if not family:
+        raise InputError(f"{name} is empty.")
+    return family

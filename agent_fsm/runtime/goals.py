@@ -1,0 +1,52 @@
+"""An autonomous run, as a workflow of four states."""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from agent_fsm.core.workflow import State, Transition, Workflow
+from agent_fsm.runtime.context import Context
+from agent_fsm.runtime.tools import tool
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Data = TypeVar("Data", bound="BaseModel")
+Step = TypeVar("Step")
+
+
+def goal(
+    data: type[Data],
+    step: type[Step],
+    *,
+    prompt: Callable[[Data], str],
+    apply: Callable[[Data, Step], object],
+    until: Callable[[Data], object],
+) -> Workflow:
+    """A workflow that asks the model for a `step` and applies it to the `data`, until the data is as wanted.
+
+    `machine.start()` runs it, within the agent's `max_steps` and `limits`. `apply` should only change the
+    data, as it runs again if its process dies under it: side effects belong in tools.
+    """
+
+    @tool(idempotent=True)
+    async def advance(context: Context[Any, Data]) -> None:
+        if inspect.isawaitable(applying := apply(context.data, context.output)):
+            await applying
+
+    return Workflow(
+        [
+            State("Checking"),
+            State("Thinking", prompt=lambda context: prompt(context.data), output_type=step),
+            State("Applying", run=advance),
+            State("Reached", final=True),
+        ],
+        [
+            Transition("reached", "Checking", "Reached", by="auto", guard=until),
+            Transition("not_yet", "Checking", "Thinking", by="auto"),
+            Transition("proposed", "Thinking", "Applying", by="auto"),
+            Transition("applied", "Applying", "Checking", by="auto"),
+        ],
+        data=data,
+        max_laps=None,
+    )

@@ -1,0 +1,115 @@
+"""What conversations in one process share: a host's, or a lone machine's and those of the agents that it calls."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import anyio
+
+from agent_fsm.core.errors import ConfigurationError, MachineClosedError
+from agent_fsm.log import log
+from agent_fsm.runtime.agent import Agent
+from agent_fsm.runtime.alarm import Alarm
+from agent_fsm.runtime.clock import Clock
+from agent_fsm.runtime.reply import Reply
+from agent_fsm.runtime.subscriptions import Feed
+from agent_fsm.runtime.tasks import start
+from agent_fsm.runtime.worker import Worker
+from agent_fsm.stores.base import Notice, Ownership, Store
+
+
+class Home:
+    """Gives one worker for each conversation id, for as long as anything refers to it."""
+
+    feed: Feed | None = None
+    slots: anyio.Semaphore | None = None
+    closed = False
+
+    def __init__(self, agent: Agent[Any], store: Store, ownership: Ownership, clock: Clock, max_queue: int) -> None:
+        if not isinstance(agent, Agent):
+            raise ConfigurationError(f"Expected an Agent, such as Agent('openai:gpt-5-mini'), not {agent!r}.")
+        if max_queue < 1:
+            raise ConfigurationError("max_queue must be at least 1.")
+        self.agent, self.store, self.ownership, self.clock, self.max_queue = agent, store, ownership, clock, max_queue
+        self.workers: WeakValueDictionary[str, Worker] = WeakValueDictionary()
+        self.pinned: set[Worker] = set()
+        self.alarm = Alarm(self)
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def open(self, id: str) -> Worker:
+        """A conversation's worker, up to date with the store. This only reads."""
+        if self.closed:
+            raise MachineClosedError("The host is closed.")
+        if (worker := self.workers.get(id)) is None:
+            worker = self.workers[id] = Worker(id, self)
+        await worker.refresh()
+        if worker.feed.closed:  # It had been deleted, so the id is free again.
+            return await self.open(id)
+        if (visit := worker.conversation.visit) and worker.conversation.parent is None:
+            worker.agent._role(visit.state)
+        return worker
+
+    async def reply(self, id: str, message_id: str) -> Reply[Any] | None:
+        """The reply to a message that has ended, even after closing. A deleted conversation has none."""
+        worker = self.workers.get(id) or Worker(id, self)
+        if message_id not in worker.conversation.outcomes:
+            await worker.refresh()
+        conversation = worker.conversation
+        # A linked conversation's answer is its parent's tool result, not something to send to a user.
+        return worker.reply(message_id) if message_id in conversation.outcomes and not conversation.parent else None
+
+    def forget(self, worker: Worker) -> None:
+        self.pinned.discard(worker)
+        if self.workers.get(worker.id) is worker:
+            del self.workers[worker.id]
+
+    def hear(self, notice: Notice | None) -> None:
+        """Follow a change to the store, or any number that may have been missed."""
+        if notice is None:
+            for stale in list(self.workers.values()):
+                self.spawn(stale.refresh())
+            self.alarm.expect(self.clock.now())
+            return
+        if notice.deadline is not None:
+            self.alarm.expect(notice.deadline)
+        if (worker := self.workers.get(notice.id)) and worker.journal.lags(notice.seq):
+            self.spawn(worker.refresh())
+
+    def spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run something in the background until it ends or this closes."""
+        task = start(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chore_done)
+        return task
+
+    def _chore_done(self, task: asyncio.Task[None]) -> None:
+        self._chores.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log(logging.ERROR, "background_task_failed", exc_info=error)
+
+    async def close(self, *, cancel: bool) -> None:
+        """Close every worker. Linked conversations go last, as the turns that are finishing may need them."""
+        try:
+            await self._close(
+                [worker for worker in self.workers.values() if worker.conversation.parent is None], cancel
+            )
+        finally:
+            self.closed = True
+            self.alarm.disarm()
+            with anyio.CancelScope(shield=True):
+                for worker in list(self.workers.values()):
+                    worker.stop(MachineClosedError("The host was closed before this message had an outcome."))
+                for chore in self._chores:
+                    chore.cancel()
+                await asyncio.gather(*self._chores, return_exceptions=True)
+                await self.ownership.aclose()
+
+    async def _close(self, workers: list[Worker], cancel: bool) -> None:
+        for worker in workers:
+            worker.closing = True
+        async with anyio.create_task_group() as group:
+            for worker in workers:
+                group.start_soon(partial(worker.close, cancel=cancel))

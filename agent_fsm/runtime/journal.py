@@ -1,0 +1,153 @@
+"""One conversation's journal: append, then apply, then publish."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+
+import anyio
+
+from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.errors import AgentError, ConflictError, StoreError, UnknownConversationError
+from agent_fsm.core.events import Event, stamp
+from agent_fsm.runtime.clock import Clock
+from agent_fsm.stores.base import Store
+
+Decide: TypeAlias = Callable[[Conversation], Sequence[Event]]
+"""Which events to append, given all that has happened. It runs again if another process got in first."""
+
+_PAGE = 5000
+
+
+class Journal:
+    """The folded conversation, kept in step with the store. It holds no events."""
+
+    __slots__ = ("_clock", "_loaded", "_lock", "_publish", "_store", "_writing", "conversation", "id")
+
+    def __init__(self, id: str, store: Store, clock: Clock, publish: Callable[[Sequence[Event]], None]) -> None:
+        self.id, self._store, self._clock, self._publish = id, store, clock, publish
+        self.conversation = Conversation()
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._writing = 0
+        self._loaded = False
+        """What the first read finds is the past, so it is not published."""
+
+    async def append(self, decide: Decide, on_failure: Callable[[StoreError], Awaitable[None]] | None = None) -> bool:
+        """Append what `decide` returns, and say whether that was anything.
+
+        With `on_failure`, a write that fails is tried again each time that it returns.
+        """
+        unsure: list[tuple[int, float]] = []
+        while True:
+            try:
+                async with self._lock:
+                    if unsure and await self._landed(unsure):
+                        return True
+                    return await self._append(decide, unsure)
+            except StoreError as error:
+                if on_failure is None or isinstance(error, UnknownConversationError):
+                    raise
+                await on_failure(error)
+
+    async def offer(self, decide: Decide) -> bool:
+        """The same for an input, which must not be refused or ignored on a view that is out of date."""
+        try:
+            if await self.append(decide):
+                return True
+        except StoreError:
+            raise
+        except AgentError:
+            if not await self.catch_up():
+                raise
+        else:
+            if not await self.catch_up():
+                return False
+        return await self.append(decide)
+
+    async def catch_up(self) -> bool:
+        """Fold what other processes have appended, and say whether they had."""
+        async with self._lock:
+            return await self._read_on()
+
+    def lags(self, seq: int) -> bool:
+        """Whether a notice that the stored journal ends at `seq` is news. Those of our own writes are not."""
+        return seq == 0 or (seq > self.conversation.seq and seq != self._writing)
+
+    async def _append(self, decide: Decide, unsure: list[tuple[int, float]]) -> bool:
+        conversation = self.conversation
+        while events := decide(conversation):
+            now = round(self._clock.now(), 6)
+            for seq, event in enumerate(events, conversation.seq + 1):
+                stamp(event, seq, now)
+            interruption, self._writing = None, events[-1].seq
+            try:
+                write = asyncio.ensure_future(self._store.append(self.id, events))
+                if not write.done():
+                    interruption = await _outlast(write)
+                write.result()
+            except ConflictError:
+                if interruption is None:
+                    await self._read_on()
+                    if unsure and await self._landed(unsure):
+                        return True
+                    continue
+            except StoreError:
+                self._writing = 0
+                unsure.append((events[-1].seq, now))
+                if interruption is None:
+                    raise
+            else:
+                for event in events:
+                    conversation.apply(event)
+                self._publish(events)
+            if interruption:
+                raise interruption
+            return True
+        return False
+
+    async def _landed(self, unsure: list[tuple[int, float]]) -> bool:
+        """Whether a write that reported failure went through after all, as when a connection drops at commit."""
+        for seq, time in unsure:
+            if seq <= self.conversation.seq and (await self._store.read(self.id, seq - 1, 1))[0].time == time:
+                return True
+        return False
+
+    async def _read_on(self) -> bool:
+        conversation = self.conversation
+        before = conversation.seq
+        while True:
+            # Reading our last event again shows that this is still the conversation that we folded.
+            overlap = 1 if conversation.seq else 0
+            page = await self._store.read(self.id, conversation.seq - overlap, _PAGE)
+            if overlap and not (page and page[0].time == conversation.time):
+                raise UnknownConversationError(f"Conversation {self.id!r} has been deleted.")
+            if events := page[overlap:]:
+                fold(conversation, events, f"Conversation {self.id!r}")
+                if self._loaded:
+                    self._publish(events)
+            if len(page) < _PAGE:
+                self._loaded = True
+                return conversation.seq > before
+
+
+def fold(conversation: Conversation, events: Sequence[Event], source: str) -> None:
+    """Fold events that this process did not make, and so can't vouch for."""
+    for event in events:
+        try:
+            if event.seq != conversation.seq + 1:
+                raise LookupError(f"event {conversation.seq + 1} is missing")
+            conversation.apply(event)
+        except (AssertionError, AttributeError, LookupError, StopIteration, ValueError) as error:
+            what = f"event {event.seq} ({type(event).__name__}) does not follow from those before it"
+            raise StoreError(f"{source} is damaged: {what} ({error}).") from error
+
+
+async def _outlast(write: asyncio.Future[None]) -> asyncio.CancelledError | None:
+    """Wait for a write whatever happens, as state must follow it. Return any cancellation that had to wait."""
+    interruption = None
+    with anyio.CancelScope(shield=True):
+        while not write.done():
+            try:
+                await asyncio.wait([write])
+            except asyncio.CancelledError as error:
+                interruption = error
+    return interruption

@@ -1,0 +1,161 @@
+"""Subscriptions: cursors into journals. Publishing never waits for a reader, and runs none of its code."""
+
+import asyncio
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeVar
+
+from agent_fsm.core.errors import UnknownConversationError
+from agent_fsm.core.events import Delta, Event
+from agent_fsm.stores.base import Store
+
+T = TypeVar("T")
+
+_BUFFERED = 512
+"""A reader with more events than this unread goes back to the store for the rest, and misses their deltas."""
+
+
+class Subscription(Generic[T]):
+    """An async iterator for one reader. It needs no closing: dropping it unsubscribes."""
+
+    def __init__(self, store: Store, wants: Callable[[Event], bool] | None, *, deltas: bool, keeps: object = None):
+        self._store, self._wants, self._deltas = store, wants, deltas
+        self._keeps = keeps  # What publishes to this reader must stay in memory for as long as the reader does.
+        self._buffer: deque[tuple[str, Event, list[str] | None]] = deque()
+        self._behind: dict[str, range] = {}
+        """For each conversation, the sequence numbers that come after the buffer and must be read from the store."""
+        self._farewell: tuple[str, Event] | None = None
+        self._ended = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        if not self._buffer:
+            await self._fill()
+        return self._pop()[1]  # type: ignore[return-value]
+
+    async def aclose(self) -> None:
+        """End the iteration now."""
+        self._buffer.clear()
+        self._behind.clear()
+        self._farewell = None
+        self._end()
+
+    def _pop(self) -> tuple[str, Event]:
+        id, event, pieces = self._buffer.popleft()
+        return id, (replace(event, text="".join(pieces)) if pieces and isinstance(event, Delta) else event)
+
+    async def _fill(self) -> None:
+        while not self._buffer:
+            if self._behind:
+                await self._page(next(iter(self._behind)))
+            elif self._farewell:
+                self._keep(self._farewell[0], [self._farewell[1]])
+                self._farewell = None
+            elif self._ended:
+                raise StopAsyncIteration
+            elif self._waiter and not self._waiter.done():
+                await asyncio.shield(self._waiter)
+            else:
+                self._waiter = asyncio.get_running_loop().create_future()
+                await self._waiter
+
+    async def _page(self, id: str) -> None:
+        owed = self._behind[id]
+        events = await self._store.read(id, owed.start - 1, min(len(owed), _BUFFERED))
+        if (now := self._behind.get(id)) is None or now.start != owed.start:
+            return
+        del self._behind[id]
+        if not events:
+            raise UnknownConversationError(f"Conversation {id!r} was deleted before this subscriber had read it.")
+        if rest := now[len(events) :]:
+            self._behind[id] = rest
+        self._keep(id, events)
+
+    def _keep(self, id: str, events: Sequence[Event]) -> None:
+        wants = self._wants
+        self._buffer.extend([(id, event, None) for event in events if wants is None or wants(event)])
+
+    def _owe(self, id: str, first: int, last: int) -> None:
+        self._behind[id] = range(self._behind[id].start if id in self._behind else first, last + 1)
+
+    def _push(self, id: str, events: Sequence[Event]) -> None:
+        if id in self._behind or len(self._buffer) + len(events) > _BUFFERED:
+            self._owe(id, events[0].seq, events[-1].seq)
+        else:
+            self._keep(id, events)
+        if self._buffer or self._behind:
+            self._wake()
+
+    def _push_delta(self, id: str, delta: Delta) -> None:
+        buffer = self._buffer
+        if id in self._behind or (self._wants and not self._wants(delta)):
+            return
+        if buffer:
+            last_id, last, pieces = buffer[-1]
+            if (
+                last_id == id
+                and type(last) is type(delta)
+                and isinstance(last, Delta)
+                and last.attempt == delta.attempt
+            ):
+                if pieces is None:
+                    buffer[-1] = id, last, [last.text, delta.text]
+                else:
+                    pieces.append(delta.text)
+                return
+        if len(buffer) < _BUFFERED:
+            buffer.append((id, delta, None))
+            self._wake()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if (waiter := self._waiter) is not None and not waiter.done():
+            waiter.set_result(None)
+
+
+class Feed:
+    """The subscriptions to one conversation, or to a whole host. It holds them weakly."""
+
+    __slots__ = ("_readers", "closed")
+
+    def __init__(self) -> None:
+        self._readers: list[weakref.ref[Subscription[Any]]] = []
+        self.closed = False
+
+    def add(self, subscription: Subscription[Any]) -> None:
+        if self.closed:
+            subscription._end()
+        else:
+            self._readers.append(weakref.ref(subscription))
+
+    def readers(self) -> list[Subscription[Any]]:
+        if not self._readers:
+            return []
+        readers = [reader for ref in self._readers if (reader := ref()) is not None and not reader._ended]
+        if len(readers) < len(self._readers):
+            self._readers = [weakref.ref(reader) for reader in readers]
+        return readers
+
+    def publish(self, id: str, events: Sequence[Event]) -> None:
+        for reader in self.readers():
+            reader._push(id, events)
+
+    def publish_delta(self, id: str, delta: Delta) -> None:
+        for ref in self._readers:
+            if (reader := ref()) is not None and reader._deltas and not reader._ended:
+                reader._push_delta(id, delta)
+
+    def close(self, farewell: tuple[str, Event] | None = None) -> None:
+        """End each subscription once it has read what it is owed, and then `farewell`."""
+        for reader in self.readers():
+            reader._farewell = farewell
+            reader._end()
+        self.closed = True

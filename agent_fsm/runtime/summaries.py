@@ -1,0 +1,60 @@
+"""The rolling summary."""
+
+from collections.abc import Iterable, Iterator
+
+from agent_fsm.core import events as ev
+from agent_fsm.core.errors import Failure, ModelError
+from agent_fsm.core.messages import Message, UserMessage, well_formed
+from agent_fsm.models.base import Model, Request
+from agent_fsm.models.providers import resolve_model
+from agent_fsm.runtime.memory import Summary, clip, estimate_tokens, recall
+from agent_fsm.runtime.run import Run
+
+_INSTRUCTIONS = (
+    "Summarise this conversation for the assistant that will continue it. Keep every fact, name, number, "
+    "decision and open request, and say which tools were run and what they did. Write only the summary."
+)
+_MESSAGE_CHARS = 8000
+_LEAST_PIECE = 2000
+
+
+class _Unheard:
+    def text(self, delta: str, /) -> None:
+        pass
+
+    reasoning = text
+
+
+async def summarise(run: Run, policy: Summary, model: Model) -> bool:
+    """Fold old exchanges into the summary if the time has come, and say whether the model was called."""
+    transcript = run.conversation.transcript
+    first, end = transcript.summarised, len(transcript.starts) - 1 - policy.keep_turns
+    at_question = len(transcript.messages) - 1 == transcript.starts[-1]
+    if end <= first or not at_question or estimate_tokens(recall(transcript, policy, "")[0]) <= policy.after_tokens:
+        return False
+    # A backlog, left by failures or an import, goes in pieces: all at once it might never fit.
+    lines = [transcript.summary.text] if transcript.summary else []
+    size, upto = 0, first
+    while upto < end and size // 4 <= max(2 * policy.after_tokens, _LEAST_PIECE):
+        lines += (exchange := list(_lines(transcript.exchange(upto))))
+        size, upto = size + sum(map(len, exchange)), upto + 1
+    writer = resolve_model(policy.model) if policy.model else model
+    event: ev.Event
+    try:
+        completion = await writer.complete(Request(_INSTRUCTIONS, [UserMessage("\n\n".join(lines))]), _Unheard())
+        if not (text := completion.message.text.strip()):
+            raise ModelError("The summary was empty.")
+        event = ev.HistorySummarised(well_formed(text), upto, completion.usage, message_id=run.turn.id)
+    except ModelError as error:
+        event = ev.SummaryFailed(Failure.of(error), message_id=run.turn.id)
+    await run.record(event)
+    return True
+
+
+def _lines(messages: Iterable[Message]) -> Iterator[str]:
+    for message in messages:
+        if message.text:
+            speaker = f"result of {message.name}" if message.role == "tool" else message.role
+            yield f"{speaker}: {clip(message.text, _MESSAGE_CHARS)}"
+        if message.role == "assistant":
+            yield from (f"assistant calls {c.name}: {clip(c.arguments, _MESSAGE_CHARS)}" for c in message.tool_calls)

@@ -1,0 +1,109 @@
+"""The Store protocol, and the policy for who may run a stored conversation's turn."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from agent_fsm.core import events as ev
+
+
+@dataclass(frozen=True, slots=True)
+class ConversationInfo:
+    """What a store knows of a conversation without reading its journal."""
+
+    id: str
+    seq: int = 0
+    """The number of its last event."""
+    updated: float = 0.0
+    state: str = "Ready"
+    workflow_state: str | None = None
+    deadline: float | None = None
+    parent: str | None = None
+
+
+def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
+    """The fields of a ConversationInfo that an append sets."""
+    changes: dict[str, Any] = {"seq": events[-1].seq, "updated": events[-1].time}
+    for event in events:
+        match event:
+            case ev.StateChanged(chart="lifecycle"):
+                changes["state"] = event.target
+            case ev.StateChanged():
+                changes.update(workflow_state=event.target, deadline=None)
+            case ev.MessageAccepted(move=ev.Move(visit=int())):
+                changes["deadline"] = None
+            case ev.WorkflowStarted() | ev.StateRenamed():
+                changes["workflow_state"] = event.state
+            case ev.DeadlineSet():
+                changes["deadline"] = event.at
+            case ev.ConversationLinked():
+                changes["parent"] = event.parent
+            case ev.JournalCopied():
+                changes["parent"] = event.parent
+                if not event.resumed:
+                    changes["deadline"] = None
+    return changes
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """Which conversations to list. A field that is None matches all."""
+
+    states: Sequence[str] | None = None
+    workflow_state: str | None = None
+    updated_before: float | None = None
+    parent: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """A conversation's journal now ends at `seq`, which is 0 if it was deleted."""
+
+    id: str
+    seq: int
+    deadline: float | None = None
+
+
+Listener: TypeAlias = Callable[[Notice | None], None]
+"""Called on the event loop. None means that notices may have been missed."""
+
+
+class Ownership(Protocol):
+    """One host's standing among those that share a store."""
+
+    async def name(self) -> str:
+        """What the journal calls this host. From the first call on, other hosts can tell that it is alive."""
+
+    async def may_take(self, conversation_id: str, claimant: str | None) -> bool:
+        """Whether this host may run the conversation's turn now, given the host that last claimed it."""
+
+    async def aclose(self) -> None:
+        """Be dead to the other hosts."""
+
+
+class Store(Protocol):
+    """Journals by conversation id. Every method raises StoreError when it fails."""
+
+    def append(self, id: str, events: Sequence[ev.Event]) -> Awaitable[None]:
+        """Store all of the events durably, or none. Raise ConflictError unless they are numbered from the end."""
+
+    async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[ev.Event]:
+        """The events that follow a sequence number. An unknown conversation has none."""
+
+    async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
+        """A page of conversations in order of id. For the next page, pass the last id as `after`."""
+
+    async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
+        """The conversations with the earliest deadlines, earliest first, leaving out linked ones."""
+
+    async def delete(self, id: str, *, seq: int | None = None) -> bool:
+        """Erase a conversation for good, provided that it ends at `seq` if that is given. Say whether it did."""
+
+    async def watch(self, listener: Listener) -> Callable[[], None]:
+        """Tell a listener of every later append and deletion, by any process, until the result is called."""
+
+    def ownership(self) -> Ownership:
+        """A new standing for a host, held by a lock that dies with its process."""
+
+    async def aclose(self) -> None:
+        """Release files and connections. Using the store again reopens them."""

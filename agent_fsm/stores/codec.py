@@ -1,0 +1,58 @@
+"""Events as JSON: one object each, with the class's name under "type" and null fields left out.
+
+This is the stored format. Adding an event or a field, or changing what one means, needs a new
+FORMAT_VERSION, so that an older release refuses the data rather than misreads it.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import GetCoreSchemaHandler, GetPydanticSchema, TypeAdapter, ValidationError
+from pydantic_core import CoreSchema, core_schema
+
+from agent_fsm.core import events as ev
+from agent_fsm.core.errors import StoreError
+
+FORMAT_VERSION = 1
+
+_TYPES = {
+    name: kind
+    for name, kind in vars(ev).items()
+    if isinstance(kind, type) and ev.Event in kind.__bases__ and kind is not ev.Delta
+}
+
+
+def encode(event: ev.Event) -> bytes:
+    """One event as a JSON object on one line."""
+    opening, adapter = _writer(type(event).__name__)
+    return opening + adapter.dump_json(event, exclude_none=True)[1:]
+
+
+def encode_all(events: Iterable[ev.Event]) -> bytes:
+    """Events as JSON objects with commas between, so that runs of them can be joined and decoded at once."""
+    return b",".join(map(encode, events))
+
+
+def decode(runs: Iterable[bytes], source: str) -> list[ev.Event]:
+    """The events in some results of `encode` or `encode_all`. An error says that they came from `source`."""
+    try:
+        return _reader().validate_json(b"[%s]" % b",".join(runs))
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        place = ".".join(map(str, fault["loc"][1:]))
+        raise StoreError(f"{source} holds an event that can't be read: {place} {fault['msg']}.") from None
+
+
+@cache
+def _writer(name: str) -> tuple[bytes, TypeAdapter[Any]]:
+    return b'{"type":"%s",' % name.encode(), TypeAdapter(_TYPES[name])
+
+
+@cache
+def _reader() -> TypeAdapter[list[ev.Event]]:
+    def by_type(_: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        choices = {name: handler.generate_schema(kind) for name, kind in _TYPES.items()}
+        return core_schema.tagged_union_schema({**choices}, discriminator="type")
+
+    return TypeAdapter(list[Annotated[ev.Event, GetPydanticSchema(by_type)]])
