@@ -16,6 +16,7 @@ _MAX_NAME = 1024
 
 @dataclass(eq=False)
 class _Call:
+    index: str | None
     id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -72,7 +73,7 @@ class Calls:
             call = None if whole else self._continued(index, call_id, name, arguments)
             if call is None or (name and call.name and self._opens(call, call_id, name, arguments, call is previous)):
                 repeats = call and call.name == name and call.started and call_id in ("", call.id)
-                call = _Call(follows=call if repeats else None)
+                call = _Call(index, follows=call if repeats else None)
                 self._calls.append(call)
                 check_call_count(len(self._calls))
             self._by_index[index] = self._by_index[None] = previous = call
@@ -95,7 +96,8 @@ class Calls:
         """The call that a fragment belongs to, unless it opens another."""
         call, known = self._by_index.get(index), self._by_id.get(call_id)
         if call:
-            return known if known and call.id != call_id and (index is None or call.id) else call
+            # Calls that share an index, or have none, are told apart by the ids that opened them.
+            return known if known and known.id == call_id != call.id and index in (None, known.index) else call
         if name or not self._calls:
             return None
         # A new index with no name: the server numbers fragments, or numbers only some of them.

@@ -31,7 +31,7 @@ _KINDS: tuple[tuple[type[ModelError], str], ...] = (
         r"|greater than the context length|(prompt|input) is too long|exceeds? (the )?context (window|limit)"
         r"|maximum prompt length|reduce the length of the messages|input token count.{0,40}exceeds the maximum",
     ),
-    (ContentFilterError, r"\bcontent_filter\b|content_policy_violation"),
+    (ContentFilterError, r"\bcontent_filter\b|content_policy_violation|requires moderation"),
     (AuthenticationError, r"(invalid|incorrect).(x.)?api.key|api.key.(not valid|invalid)|authentication_error"),
     (TransientModelError, r"tool_use_failed|json_validate_failed|output_parse_failed|overloaded_error|rate_limit_e"),
     (AuthenticationError, r"^40[137]|^0 .*(unauthori[sz]ed|unauthenticated|permission_(error|denied))"),

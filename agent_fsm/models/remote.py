@@ -77,15 +77,17 @@ class RemoteModel(ABC):
 
     async def complete(self, request: Request, sink: Sink) -> Completion:
         refused = self._refused
+        body, offered = self._body(request, refused)
         while True:
-            body, offered = self._body(request, refused)
             reader = self._reader(request, sink, self.origin)
             try:
                 completion = await self._attempt(body, reader)
             except ModelError as error:
                 if newly := self._refusals(error, reader, offered) - refused:
-                    refused |= newly
-                    continue
+                    refused, sent = refused | newly, body
+                    body, offered = self._body(request, refused)
+                    if body != sent:
+                        continue
                 reader.abandon(error)
                 message = f"{self.name} at {self.endpoint.url}: {self.endpoint.safe_line(str(error))}"
                 if isinstance(error, AuthenticationError):

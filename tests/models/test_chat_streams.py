@@ -66,6 +66,10 @@ CALLS = {
     "blank arguments, then another tool": ([part("now", ""), part("find", A)], [("now", "{}"), ("find", A)]),
     "a new index for each piece": ([part("find", '{"q"', "x", 0), part(None, ':"a"}', None, 1)], [("find", A)]),
     "a new id for each piece": ([part("find", '{"q"', "x", 0), part("find", ':"a"}', "y", 0)], [("find", A)]),
+    "one changed id for two calls": (
+        [part("find", "", "x", 0), part(None, A, "z", 0), part("find", "", "y", 1), part(None, B, "z", 1)],
+        TWO,
+    ),
     "a late id": ([part("find", "", None, 0), part("find", A, "x", 0)], [("find", A)]),
     "a late name": ([part(None, A, "x", 0), part("find", None, None, 0)], [("find", A)]),
     "a repeated name and nested braces": (

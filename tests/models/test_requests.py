@@ -131,6 +131,12 @@ async def test_a_field_that_was_not_the_fault_is_sent_again():
     assert ["stream_options" in request.json for request in server.requests] == [True, False, True]
 
 
+async def test_a_request_with_nothing_to_drop_is_not_sent_twice():
+    with WireServer(plain(400, {"error": "Bad signature"})) as server, pytest.raises(ModelError):
+        await ask(OpenAIChat("m", base_url=server.url))
+    assert len(server.requests) == 1
+
+
 async def test_a_refused_echo_is_dropped_for_that_request_alone():
     with WireServer(THOUGHTFUL_CALL, plain(400, {"error": "Corrupt signature"}), answer("Hi")) as server:
         model = OpenAIChat("m", base_url=server.url)
