@@ -111,8 +111,8 @@ class Diagram:
     def svg(self) -> str:
         """An `<svg>` element, fit for a file or a page. Needs the `diagrams` extra."""
         svg = _draw(self.dot, "svg").decode()
-        # Graphviz's titles would show our node numbers as tooltips.
-        return re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", svg[svg.index("<svg") :])
+        # Graphviz's titles would show our node numbers as tooltips, and it escapes even the hyphen in an id.
+        return re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", svg[svg.index("<svg") :]).replace("&#45;", "-")
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the diagram in the format that the suffix names, creating the folder if need be."""
