@@ -1,0 +1,125 @@
+"""From a model's spec to a GGUF file on disk: found, downloaded or converted. Everything here blocks."""
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+
+from agent_fsm.core.errors import AgentError, ConfigurationError, MissingExtraError, ModelError
+from agent_fsm.extras import needs_extra
+
+DEFAULT_MODEL = "Qwen/Qwen3-1.7B-GGUF"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_REPOSITORY = re.compile(r"(\w[\w.-]*/[\w.-]+)(?<!\.gguf)(?::([\w.-]+))?", re.ASCII)
+_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_SHARD = r"(-\d{5}-of-\d{5})?\.gguf$"
+_SAFETENSORS = "model*.safetensors"
+_DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+def find_weights(spec: str) -> Path:
+    """The GGUF file for a spec. A path that exists wins over a repository of the same name."""
+    path = Path(spec).expanduser()
+    try:
+        if path.is_file():
+            return path
+        if path.is_dir():
+            return _from_files(sorted(file.name for file in path.iterdir()), None, path.joinpath)
+        if match := _REPOSITORY.fullmatch(spec):
+            return _from_hub(match[1], match[2])
+        raise ConfigurationError("there is no such file or folder, and it is not of the form OWNER/REPO[:QUANT]")
+    except MissingExtraError:
+        raise
+    except AgentError as error:
+        advice = f" For a small model, try local:{SMALL_MODEL}." if spec == DEFAULT_MODEL else ""
+        raise type(error)(f"Can't load local:{spec}: {error}.{advice}") from error
+
+
+def _from_hub(repository: str, quant: str | None) -> Path:
+    with needs_extra("local"):
+        import huggingface_hub as hub
+
+    # A note of where the weights ended up lets the next start do without the network.
+    note = _cache_path(f"{repository}:{quant}", ".txt")
+    if note.is_file() and (weights := Path(note.read_text("utf-8"))).is_file():
+        return weights
+
+    def fetch(name: str) -> Path:
+        with _downloading():  # One at a time: snapshot_download's threads would hold up an exit.
+            return Path(hub.hf_hub_download(repository, name))
+
+    with _downloading():
+        files = sorted(hub.list_repo_files(repository))
+    weights = _from_files(files, quant, fetch).absolute()
+    with _atomically(note) as draft:
+        draft.write_text(str(weights), "utf-8")
+    return weights
+
+
+@contextmanager
+def _downloading() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        raise ModelError(f"the download from Hugging Face failed ({reason})") from error
+
+
+def _from_files(files: list[str], quant: str | None, fetch: Callable[[str], Path]) -> Path:
+    """Choose among the files of a folder or repository, and fetch only those that are needed."""
+    builds: dict[str, list[str]] = {}
+    for name in files:
+        if name.endswith(".gguf") and "mmproj" not in name:
+            builds.setdefault(re.sub(_SHARD, "", name), []).append(name)
+    if builds:
+        first, *_ = map(fetch, builds[_choose(builds, quant)])  # llama.cpp finds the other shards by itself.
+        return first
+    tensors = [name for name in files if fnmatch(name, _SAFETENSORS)]
+    if not tensors or not set(_DESCRIPTIONS[:3]) <= set(files):
+        raise ConfigurationError(f"it has no .gguf file, nor {_SAFETENSORS} with {', '.join(_DESCRIPTIONS[:3])}")
+    if quant:
+        raise ConfigurationError(f"it has no GGUF builds to choose from, so leave out ':{quant}'")
+
+    from agent_fsm.models.local.convert import check_convertible, convert
+
+    sources = [fetch(name) for name in _DESCRIPTIONS if name in files]
+    folder = sources[0].parent
+    check_convertible(folder)
+    sources += map(fetch, tensors)
+    versions = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    converted = _cache_path(repr(versions), ".gguf")
+    if not converted.is_file():
+        with _atomically(converted) as draft:
+            convert(folder, draft)
+    return converted
+
+
+def _choose(builds: Iterable[str], quant: str | None) -> str:
+    names = sorted(builds, key=len)
+    for wanted in [quant] if quant else _PREFERRED_QUANTS:
+        for name in names:
+            if re.search(rf"(^|[-._/]){re.escape(wanted)}$", name, re.IGNORECASE):
+                return name
+    if len(names) == 1 and not quant:
+        return names[0]
+    problem = f"it has no {quant} build" if quant else "it has several builds"
+    raise ConfigurationError(f"{problem}. Name one of these, by :QUANT or by its path: {', '.join(names)}")
+
+
+def _cache_path(key: str, suffix: str) -> Path:
+    with needs_extra("local"):
+        from huggingface_hub import cached_assets_path
+    return cached_assets_path("agent_fsm") / (hashlib.sha256(key.encode()).hexdigest()[:24] + suffix)
+
+
+@contextmanager
+def _atomically(target: Path) -> Iterator[Path]:
+    """A path to write, which becomes the target only once it is whole."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        yield draft
+        draft.replace(target)
