@@ -253,8 +253,8 @@ def _as_text(result: types.CallToolResult) -> str:
 
 
 def _already_said(parts: list[str], data: Any) -> bool:
-    """Most servers send it as text too. Python's SDK wraps a plain value, and sends a list as a block per item."""
-    value = data["result"] if isinstance(data, dict) and list(data) == ["result"] else data
+    """Most servers send it as text too: whole, or the value of its only key, with a block for each item of a list."""
+    value = next(iter(data.values())) if isinstance(data, dict) and len(data) == 1 else data
     items = value if isinstance(value, list) else [value]
     itemised = 0 < len(parts) == len(items) and all(map(_spells, parts, items))
     return itemised or any(_spells(part, data) for part in parts)
@@ -356,7 +356,8 @@ class _Link:
             with anyio.fail_after(START_SECONDS):
                 self.listed, self._fault = await connection.list_tools(), None
         except Exception as error:
-            cause = self._cause(error) + (f" (HTTP {connection.status})" if connection.status >= 400 else "")
+            cause = self._cause(error).rstrip(".:")
+            cause += f" (HTTP {connection.status})" if connection.status >= 400 else ""
             self._fault = f"Can't use the MCP server {self.name!r}: {cause}."
             log(logging.WARNING, "mcp_server_failed", server=self.name, cause=cause)
         return not self._fault
@@ -376,7 +377,7 @@ class _Link:
             text = f"its answer is not valid MCP: {describe(error)}"
         for secret in self._secrets:
             text = re.sub(re.escape(secret) if len(secret) > 7 else rf"\b{re.escape(secret)}\b", "***", text)
-        return " ".join("".join(c if c.isprintable() else " " for c in text[:600]).split()).rstrip(".:")
+        return " ".join("".join(c if c.isprintable() else " " for c in text[:600]).split())
 
     async def close(self) -> None:
         connection = self._connection

@@ -206,6 +206,7 @@ async def test_every_kind_of_result_becomes_text(peer):
         ([], None, False, ""),
         ([], {"result": 1}, False, '{"result":1}'),
         ([text("1")], {"result": 1}, False, "1"),
+        ([text("A file.")], {"content": "A file."}, False, "A file."),
         ([text("a"), text("b")], {"result": ["a", "b"]}, False, "a\nb"),
         ([text('{"n": 1}')], {"n": 1}, False, '{"n": 1}'),
         ([text("Found one.")], {"n": 1}, False, 'Found one.\n{"n":1}'),
