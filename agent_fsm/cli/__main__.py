@@ -1,0 +1,3 @@
+from agent_fsm.cli import main
+
+main()

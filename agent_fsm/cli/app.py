@@ -1,0 +1,175 @@
+"""The commands and their options. Each imports what it needs when it runs, so that --help is quick."""
+
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+# Help drawn by rich takes more than twice as long to appear.
+app = typer.Typer(
+    help="Run, inspect and check LLM agents that are explicit state machines.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+stored = typer.Typer(help="List, show, copy and delete stored conversations.", no_args_is_help=True)
+app.add_typer(stored, name="conversations")
+
+_TARGET = Argument(metavar="MODULE:AGENT", help="An Agent, such as bot:agent or examples/bot.py:agent.")
+Id = Annotated[str, Argument(metavar="ID", help="The conversation.")]
+Store = Annotated[
+    str | None,
+    Option(metavar="FILE", help="The SQLite store. Default: AGENT_FSM_STORE, or a file in your data folder."),
+]
+Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write here, not to standard output.")]
+Resume = Annotated[bool, Option("--resume", help="Keep unfinished work. By default the copy closes it as cancelled.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask first.")]
+
+
+def _run(work: Coroutine[Any, Any, None]) -> None:
+    import asyncio
+
+    asyncio.run(work)
+
+
+@app.command()
+def chat(
+    target: Annotated[str | None, _TARGET] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            "-m",
+            metavar="MODEL",
+            help="Such as openai:gpt-5-mini, ollama:qwen3 or local. Default: the agent's own, or else AGENT_FSM_MODEL.",
+        ),
+    ] = None,
+    conversation: Annotated[
+        str | None, Option("--conversation", "-c", metavar="ID", help="Store the conversation, or resume it.")
+    ] = None,
+    store: Store = None,
+    verbose: Annotated[
+        bool | None,
+        Option("--verbose/--quiet", "-v/-q", help="Show states, tool calls and retries. Default: on a terminal."),
+    ] = None,
+) -> None:
+    """Talk to a model, or to your own agent.
+
+    Ctrl-C cancels the turn, and at the prompt it leaves. In a pipe, each line is a message, standard output
+    gets only the answers, and the exit status is 1 if any message got none.
+    """
+    from agent_fsm.cli.chat import chat
+
+    raise typer.Exit(0 if chat(target, model, conversation, store, verbose) else 1)
+
+
+@app.command()
+def diagram(
+    target: Annotated[str | None, _TARGET] = None,
+    output: Output = None,
+    format: Annotated[
+        Literal["mermaid", "dot", "svg", "png"] | None,
+        Option("--format", "-f", help="Default: what the file's suffix says, or mermaid."),
+    ] = None,
+    conversation: Annotated[
+        str | None, Option("--conversation", "-c", metavar="ID", help="Mark the path that this conversation took.")
+    ] = None,
+    store: Store = None,
+) -> None:
+    """Draw the lifecycle chart, or an agent's workflow."""
+    from agent_fsm.cli.drawing import draw
+
+    draw(target, output, format, conversation, store)
+
+
+@app.command()
+def check(
+    target: Annotated[str, _TARGET],
+    store: Annotated[
+        str | None, Option(metavar="FILE", help="Check this store's conversations too. Default: AGENT_FSM_STORE.")
+    ] = None,
+    migrate: Annotated[bool, Option("--migrate", help="Move conversations out of states that were renamed.")] = False,
+) -> None:
+    """Check a workflow, and that stored conversations fit it."""
+    from agent_fsm.cli.check import check
+
+    raise typer.Exit(0 if check(target, store, migrate=migrate) else 1)
+
+
+@stored.command("list")
+def list_all(store: Store = None) -> None:
+    """List conversations, newest first."""
+    from agent_fsm.cli.conversations import list_all
+
+    _run(list_all(store))
+
+
+@stored.command()
+def show(
+    id: Id,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on as other processes write, until Ctrl-C.")] = False,
+    store: Store = None,
+) -> None:
+    """Print a conversation's timeline."""
+    from agent_fsm.cli.timeline import show
+
+    _run(show(id, store, follow=follow))
+
+
+@stored.command()
+def export(id: Id, output: Output = None, store: Store = None) -> None:
+    """Write a conversation as JSON Lines."""
+    from agent_fsm.cli.conversations import export
+
+    _run(export(id, output, store))
+
+
+@stored.command("import")
+def import_file(
+    file: Annotated[Path, Argument(metavar="FILE", help="What `export` wrote.")],
+    id: Annotated[str | None, Option("--as", metavar="ID", help="Store it under this id, not its own.")] = None,
+    resume: Resume = False,
+    store: Store = None,
+) -> None:
+    """Store an exported conversation."""
+    from agent_fsm.cli.conversations import import_file
+
+    _run(import_file(file, id, store, resume=resume))
+
+
+@stored.command()
+def fork(
+    id: Id,
+    new_id: Annotated[str, Argument(metavar="NEW_ID", help="The copy.")],
+    at: Annotated[int | None, Option(metavar="N", help="The last event to copy, as `show` numbers them.")] = None,
+    resume: Resume = False,
+    store: Store = None,
+) -> None:
+    """Copy a conversation, whole or up to an event."""
+    from agent_fsm.cli.conversations import fork
+
+    _run(fork(id, new_id, at, store, resume=resume))
+
+
+@stored.command()
+def delete(id: Id, yes: Yes = False, store: Store = None) -> None:
+    """Erase a conversation for good."""
+    from agent_fsm.cli.conversations import delete
+
+    delete(id, store, yes=yes)
+
+
+@stored.command()
+def prune(
+    older_than: Annotated[str, Option(metavar="AGE", help="Such as 90m, 12h, 30d or 8w.")],
+    yes: Yes = False,
+    store: Store = None,
+) -> None:
+    """Erase conversations that have long been idle."""
+    from agent_fsm.cli.conversations import prune
+
+    prune(older_than, store, yes=yes)

@@ -1,0 +1,122 @@
+"""`agent-fsm conversations show`: a journal, line by line."""
+
+import asyncio
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from agent_fsm.cli import wording
+from agent_fsm.cli.loading import open_store
+from agent_fsm.cli.terminal import Part, Screen, count, one_line
+from agent_fsm.core import events as ev
+from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.errors import UnknownConversationError
+from agent_fsm.runtime.archive import Archive
+from agent_fsm.runtime.journal import fold
+from agent_fsm.stores.base import Notice, Store
+
+
+async def show(id: str, location: str | None, *, follow: bool) -> None:
+    timeline = _Timeline(id, Screen(sys.stdout))
+    async with aclosing(open_store(location, "read")) as store:
+        timeline.add(await Archive(store).events(id))
+        try:
+            if follow:
+                await _follow(store, id, timeline)
+        finally:
+            timeline.sum_up()
+
+
+async def _follow(store: Store, id: str, timeline: "_Timeline") -> None:
+    news, known = asyncio.Event(), timeline.conversation
+
+    def hear(notice: Notice | None) -> None:
+        if notice is None or notice.id == id:
+            news.set()
+
+    unwatch = await store.watch(hear)
+    try:
+        while True:
+            news.clear()
+            # The last event is read again, to tell that this is still the same conversation.
+            events = await store.read(id, known.seq - 1)
+            if not events or events[0].time != known.time:
+                raise UnknownConversationError(f"Conversation {id!r} has been deleted.")
+            timeline.add(events[1:])
+            await news.wait()
+    finally:
+        unwatch()
+
+
+class _Timeline:
+    def __init__(self, id: str, screen: Screen) -> None:
+        self.conversation = Conversation()
+        self._id, self._screen, self._day = id, screen, ""
+        self._spent: dict[str, dict[str, float]] = {"lifecycle": defaultdict(float), "workflow": defaultdict(float)}
+
+    def add(self, events: Sequence[ev.Event]) -> None:
+        conversation = self.conversation
+        for event in events:
+            elapsed = max(0.0, event.time - conversation.time) if conversation.seq else 0.0
+            self._spent["lifecycle"][conversation.state] += elapsed
+            if conversation.visit:
+                self._spent["workflow"][conversation.visit.state] += elapsed
+            fold(conversation, [event], f"Conversation {self._id!r}")
+            if parts := _said(event) or wording.describe(event):
+                day, time = wording.moment(event.time).split()
+                if day != self._day:
+                    self._day = day
+                    self._screen.say((one_line(self._id), "bold"), (f" · {day}", "dim"))
+                self._screen.say(*parts, lead=(f"{event.seq:>5}  {time}  ", "dim"))
+
+    def sum_up(self) -> None:
+        conversation, say = self.conversation, self._screen.say
+        now = conversation.state + (f", in {one_line(conversation.visit.state)}" if conversation.visit else "")
+        turns = count(len(conversation.outcomes) + len(conversation.unsettled), "message")
+        say()
+        say((now, "bold"), f" · {turns} · {wording.tokens(conversation.usage)}")
+        for chart, states in self._spent.items():
+            if states:
+                say((f"Time in each {chart} state, up to the last event:", "dim"))
+            width = max((len(one_line(state)) for state in states), default=0)
+            for state, seconds in states.items():
+                say(f"  {one_line(state):<{width}}  {wording.duration(seconds):>8}")
+
+
+def _said(event: ev.Event) -> list[Part]:
+    """What a live chat has no need to tell, or tells in its own way."""
+    match event:
+        case ev.MessageAccepted(move=ev.Move() as move):
+            payload = f" {wording.as_json(move.payload)}" if move.payload else ""
+            who = "the application" if move.visit is None else "a deadline"
+            return [(f"◆ {who} fires {one_line(move.trigger)}", "magenta"), payload]
+        case ev.MessageAccepted(text=None):
+            return [("◆ the application starts the workflow", "magenta")]
+        case ev.MessageAccepted(text=str(text)):
+            images = f" [{count(len(event.images), 'image')}]" if event.images else ""
+            return [("user: ", "bold green"), (text, "bold"), (images, "dim")]
+        case ev.ModelResponded(message=message):
+            calls = [f"[calls {one_line(call.name)} {one_line(call.arguments)}]" for call in message.tool_calls]
+            said = " ".join(filter(None, [message.text.strip(), *calls, "[unfinished]" * message.interrupted]))
+            cost = f"\n{one_line(event.model)} · {wording.duration(event.seconds)} · {wording.tokens(event.usage)}"
+            return [("agent: ", "bold cyan"), said, (cost, "dim")]
+        case ev.ActionFinished(text=str(text)):
+            return [("agent: ", "bold cyan"), text]
+        case ev.TurnEnded(error=error) if error:
+            return [(f"✗ {event.status}: ", "red"), one_line(error.message)]
+        case ev.DataChanged():
+            return [("◆ data ", "magenta"), wording.as_json(event.patch)]
+        case ev.CancelRequested():
+            return [("· asked to cancel: ", "yellow"), one_line(event.reason)]
+        case ev.TurnResumed():
+            return [("· a process took up the turn", "dim")]
+        case ev.MessageJoined():
+            return [("· the message joined the running turn", "dim")]
+        case ev.HistoryImported():
+            return [(f"· began with a history of {count(len(event.messages), 'message')}", "dim")]
+        case ev.ConversationLinked():
+            return [(f"· serves a tool call in {one_line(event.parent)}", "dim")]
+        case ev.JournalCopied():
+            return [("· everything above was forked or imported", "dim")]
+    return []

@@ -1,0 +1,92 @@
+"""Events in words, for a live chat and for a stored timeline alike."""
+
+from datetime import datetime
+
+from pydantic_core import to_json
+
+from agent_fsm.cli.terminal import Part, count, one_line
+from agent_fsm.core import events as ev
+from agent_fsm.core.messages import Usage
+
+_COLOURS = {"Ready": "green", "Error": "red", "AwaitingApproval": "yellow"}
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")):
+        if seconds >= size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def moment(time: float) -> str:
+    return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
+
+
+def tokens(usage: Usage) -> str:
+    if usage.total_tokens is None:
+        return "tokens not reported"
+    return f"{count(usage.input_tokens or 0, 'token')} in, {usage.output_tokens or 0:,} out"
+
+
+def as_json(value: object, limit: int | None = None) -> str:
+    return one_line(to_json(value).decode(), limit)
+
+
+def moves(*changes: ev.StateChanged) -> list[Part]:
+    """Consecutive moves on one chart, as one line."""
+    workflow = changes[0].chart == "workflow"
+    parts: list[Part] = [("◆ workflow ", "magenta") if workflow else ("○ ", "dim")]
+    parts.append((one_line(changes[0].source), "magenta" if workflow else "dim"))
+    for change in changes:
+        colour = "bold magenta" if workflow else _COLOURS.get(change.target, "cyan")
+        parts += [(f" ─{one_line(change.trigger)}→ ", "dim"), (one_line(change.target), colour)]
+    if workflow and changes[-1].error:
+        parts.append((f" ({one_line(str(changes[-1].error))})", "red"))
+    return parts
+
+
+def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
+    """A line on what the machine did, with long values cut at `limit`. What was said is left to the caller."""
+    match event:
+        case ev.StateChanged():
+            return moves(event)
+        case ev.ToolStarted():
+            return [(f"▸ {one_line(event.name)}", "bold blue"), f" {one_line(event.arguments, limit)}"]
+        case ev.ToolFinished(result=result):
+            took = "" if event.seconds is None else f" · {duration(event.seconds)}"
+            took += f" · {tokens(event.usage)}" if event.usage else ""
+            mark, colour = ("✗", "red") if result.is_error else ("✓", "blue")
+            return [(f"{mark} {one_line(result.name)}", colour), f" {one_line(result.text, limit)}", (took, "dim")]
+        case ev.ToolFinishedLate(result=result):
+            return [(f"! {one_line(result.name)} finished late: ", "yellow"), one_line(result.text, limit)]
+        case ev.ModelFailed():
+            then = "" if event.retry_in is None else f", retrying in {duration(event.retry_in)}"
+            then = f", going on with {one_line(event.fallback)}" if event.fallback else then
+            return [(f"↻ attempt {event.attempt} failed{then}: ", "yellow"), one_line(event.error.message)]
+        case ev.ModelPrompted():
+            label = "↻ the answer was sent back" if event.correction else "◆ prompt"
+            return [(f"{label}: ", "yellow" if event.correction else "magenta"), one_line(event.text, limit)]
+        case ev.ApprovalRequested(approval=call):
+            return [(f"? {one_line(call.name)} needs approval: ", "bold yellow"), as_json(call.arguments, limit)]
+        case ev.ApprovalDecided(approved=True):
+            edit = "" if event.arguments is None else f" with {as_json(event.arguments, limit)}"
+            return [("✓ approved", "green"), edit]
+        case ev.ApprovalDecided():
+            return [("✗ denied", "red"), f": {one_line(event.reason, limit)}" if event.reason else ""]
+        case ev.WorkflowStarted():
+            return [("◆ workflow starts in ", "magenta"), (one_line(event.state), "bold magenta")]
+        case ev.StateRenamed():
+            return [("◆ the state is now named ", "magenta"), (one_line(event.state), "bold magenta")]
+        case ev.DeadlineSet():
+            return [(f"◆ {one_line(event.trigger)} is due in {duration(event.at - event.time)}", "magenta")]
+        case ev.ActionStarted():
+            return [(f"▸ {event.action} of {one_line(event.state)}", "magenta")]
+        case ev.ActionFinished(error=error) if error:
+            return [(f"✗ {event.action} failed: ", "red"), one_line(error.message)]
+        case ev.ContextTrimmed():
+            return [(f"· the model no longer sees the first {count(event.exchanges, 'exchange')}", "dim")]
+        case ev.HistorySummarised():
+            return [(f"· summarised the first {count(event.exchanges, 'exchange')}", "dim")]
+        case ev.SummaryFailed():
+            return [("! no summary could be made: ", "yellow"), one_line(event.error.message)]
+    return []

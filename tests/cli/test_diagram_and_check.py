@@ -1,0 +1,63 @@
+import pytest
+
+from agent_fsm.core.lifecycle import LIFECYCLE
+from agent_fsm.diagram import Diagram
+from tests.cli import bots
+from tests.wire_server import answer, tool_calls
+
+
+@pytest.fixture
+def verified(shell, serve):
+    """A store with one conversation in Verified and one in Open."""
+    serve(tool_calls(("verify", "{}")), answer("Welcome."))
+    for id in ("ada", "bob"):
+        shell.run("chat", "bots:desk", "--store", "s.db", "-c", id, input="Hello.")
+
+
+def test_diagram_prints_the_lifecycle_or_the_workflow(shell):
+    assert shell.run("diagram").stdout == shell.run("diagram", "bots:agent").stdout == Diagram(LIFECYCLE).mermaid
+    assert shell.run("diagram", "bots:desk", "--format", "dot").stdout == Diagram(bots.desk.workflow.chart).dot
+
+
+def test_diagram_saves_in_the_format_that_was_named(shell):
+    shell.run("diagram", "-o", "pictures/chart.svg")
+    shell.run("diagram", "-o", "chart", "--format", "dot")
+    assert (shell.folder / "pictures/chart.svg").read_text().startswith("<svg")
+    assert (shell.folder / "chart.dot").read_text() == Diagram(LIFECYCLE).dot
+    assert "does not match" in shell.refusal("diagram", "-o", "chart.svg", "--format", "dot")
+    assert "-o FILE.png" in shell.refusal("diagram", "--format", "png")
+    assert "Can't write" in shell.refusal("diagram", "-o", "bots.py/chart.mmd")
+
+
+def test_diagram_marks_a_stored_conversations_path(shell, verified):
+    options = ["-c", "ada", "--store", "s.db", "--format", "dot"]
+    assert "finish \N{MULTIPLICATION SIGN}1" in shell.run("diagram", *options).stdout
+    for target, state in [("bots:desk", "Verified"), ("bots:renamed", "Known")]:
+        dot = shell.run("diagram", target, *options).stdout
+        assert "verify \N{MULTIPLICATION SIGN}1" in dot
+        assert state in next(line for line in dot.splitlines() if 'class="current' in line)
+
+
+def test_check_says_what_was_proved(shell):
+    shown = shell.run("check", "bots:desk").stdout
+    assert "3 states, 3 transitions" in shown and "'pay' only after 'Verified'" in shown
+    assert "no workflow" in shell.run("check", "bots:agent").stdout
+    assert "--store" in shell.refusal("check", "bots:desk", "--migrate")
+
+
+def test_check_prints_the_path_that_breaks_a_rule(shell):
+    file = shell.folder / "bots.py"
+    file.write_text(file.read_text().replace('only_after(pay, "Verified")', 'only_after("Done", "Verified")'))
+    line = shell.refusal("check", "bots:desk")
+    assert "bots.py:" in line and "Open --close--> Done" in line
+
+
+def test_check_finds_stranded_conversations_and_migrates_the_renamed(shell, verified):
+    assert "2 stored conversations" in shell.run("check", "bots:desk", "--store", "s.db").stdout
+    shown = shell.run("check", "bots:changed", "--store", "s.db", "--migrate", status=1).stdout
+    assert "'ada' is in 'Verified', which no longer exists" in shown and "bob" not in shown
+
+    assert "is renamed to 'Known'" in shell.run("check", "bots:renamed", "--store", "s.db").stdout
+    assert "\tVerified\t" in shell.run("conversations", "list", "--store", "s.db").stdout
+    assert "Moved 'ada'" in shell.run("check", "bots:renamed", "--store", "s.db", "--migrate").stdout
+    assert "\tKnown\t" in shell.run("conversations", "list", "--store", "s.db").stdout
