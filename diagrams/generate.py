@@ -1,0 +1,54 @@
+"""Draws the files in this folder: `python diagrams/generate.py`. To add a diagram, add a row to DIAGRAMS."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from agent_fsm import Agent, ChatAgentStateMachine, ModelError, TransientModelError, tool
+from agent_fsm.core.lifecycle import LIFECYCLE
+from agent_fsm.diagram import Diagram
+from agent_fsm.testing import FakeClock, ScriptedModel, call
+
+FOLDER = Path(__file__).parent
+TEXT_FORMATS = (".mmd", ".dot")
+"""These are the same on every machine. The pictures depend on its fonts and its Graphviz."""
+PICTURE_FORMATS = (".svg", ".png")
+
+
+async def eventful_run() -> Diagram:
+    """A machine handles three queued messages, one with a retry, then one that fails and one that needs approval."""
+
+    @tool(needs_approval=True)
+    def send_invoice() -> str:
+        """Send the invoice."""
+        return "Sent."
+
+    script = ["One.", TransientModelError("Overloaded."), "Two.", "Three.", ModelError("Bad request.")]
+    model = ScriptedModel([*script, call("send_invoice"), "It is sent."])
+    async with ChatAgentStateMachine(Agent(model, tools=[send_invoice]), clock=FakeClock()) as machine:
+        for text in ("First.", "Second.", "Third."):
+            await machine.submit(text)
+        await machine.wait_until_idle()
+        with suppress(ModelError):
+            await machine.process_message("Fourth.")
+        paused = await machine.process_message("Send the invoice.")
+        await machine.approve(paused.pending_approvals[0].id)
+        model.assert_finished()
+        return machine.diagram()
+
+
+DIAGRAMS: dict[str, Callable[[], Diagram]] = {
+    "lifecycle": lambda: Diagram(LIFECYCLE),
+    "lifecycle_run": lambda: asyncio.run(eventful_run()),
+}
+
+
+def generate(folder: Path, formats: tuple[str, ...]) -> list[Path]:
+    diagrams = {name: make() for name, make in DIAGRAMS.items()}
+    return [diagram.save(folder / f"{name}{suffix}") for name, diagram in diagrams.items() for suffix in formats]
+
+
+if __name__ == "__main__":
+    for path in generate(FOLDER, TEXT_FORMATS + PICTURE_FORMATS):
+        print(path)

@@ -1,0 +1,13 @@
+from diagrams import generate
+
+
+def test_the_committed_diagrams_are_current(tmp_path):
+    for fresh in generate.generate(tmp_path, generate.TEXT_FORMATS):
+        committed = generate.FOLDER / fresh.name
+        assert committed.read_text("utf-8") == fresh.read_text("utf-8"), f"Run `make diagrams` for {fresh.name}."
+
+
+def test_each_diagram_has_every_format_and_none_is_left_over():
+    formats = generate.TEXT_FORMATS + generate.PICTURE_FORMATS
+    files = {path.name for path in generate.FOLDER.iterdir() if path.suffix in formats}
+    assert files == {name + suffix for name in generate.DIAGRAMS for suffix in formats}
