@@ -1,0 +1,126 @@
+"""Where the research assistant finds papers: on arXiv, or in a folder. Everything here blocks."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from agent_fsm import ToolError
+from agent_fsm.extras import needs_extra
+
+ARXIV_URL = "https://export.arxiv.org/api/query"
+MAX_CHARS = 12_000
+"""How much of a file is read. It fits a small model's context."""
+
+
+@dataclass(frozen=True)
+class Paper:
+    title: str
+    link: str
+    text: str = ""
+    note: str = ""
+    """Its authors and date, or how much of it was read."""
+    fault: str = ""
+    """Why it has no text."""
+
+
+class Arxiv:
+    """The `arxiv` package pages, retries, and keeps to arXiv's limit of one request in three seconds."""
+
+    def __init__(self, url: str = ARXIV_URL) -> None:
+        with needs_extra("examples"):
+            import arxiv
+        self._url, self._flaw = url, ""
+        self._client = arxiv.Client()
+        self._client.query_url_format = url.replace("{", "%7B").replace("}", "%7D") + ("&{}" if "?" in url else "?{}")
+        # The package has no setting for a timeout, or for looking at a reply.
+        session = self._client._session
+        session.get = partial(session.get, timeout=30, hooks={"response": self._vet})
+
+    def search(self, query: str, count: int | None) -> list[Paper]:
+        import arxiv
+
+        self._client.page_size = min(count or 100, 100)
+        try:
+            results = list(self._client.results(arxiv.Search(query, max_results=count)))
+        except arxiv.HTTPError as error:
+            raise ToolError(f"{self._url} gave {self._flaw or f'HTTP {error.status}'}. Try again later.") from error
+        except (arxiv.ArxivError, OSError, ValueError) as error:
+            raise ToolError(f"Can't search {self._url} ({type(error).__name__}). Check the URL and network.") from error
+        papers = (
+            Paper(
+                title=result.title.strip(),
+                link=f"https://arxiv.org/abs/{quote(result.get_short_id())}",
+                text=" ".join(result.summary.split()),
+                note=f"{_authors([author.name for author in result.authors])}, {result.published.year}",
+            )
+            for result in results
+        )
+        return list({paper.link: paper for paper in papers}.values())  # Pages can overlap.
+
+    def _vet(self, response, **_) -> None:
+        """The package would take a refusal, a cut reply or a first page that is wrongly empty for a result."""
+        self._flaw = ""
+        try:
+            feed = ElementTree.fromstring(response.content)
+        except ElementTree.ParseError:
+            feed = ElementTree.Element("nothing")
+        if "/api/errors" in feed.findtext("{*}entry/{*}id", ""):
+            raise ToolError(f"arXiv refused the query: {feed.findtext('{*}entry/{*}summary')}")
+        if response.status_code == 200:
+            if (total := feed.findtext("{*}totalResults")) is None:
+                self._flaw = "a reply that is not an arXiv feed"
+            elif total.strip() != "0" and feed.find("{*}entry") is None:
+                self._flaw = "an empty page"
+            if self._flaw:
+                response.status_code = 502  # The package retries that, at arXiv's pace.
+
+
+def _authors(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and others"
+
+
+class Folder:
+    """Text and Markdown files at any depth, except hidden ones and the report, from which links are relative."""
+
+    def __init__(self, folder: Path, report: Path) -> None:
+        if not folder.is_dir():
+            raise ToolError(f"There is no folder {folder}.")
+        self._papers = [
+            _read(path, quote(os.fsencode(Path(os.path.relpath(path, report.parent)).as_posix())))
+            for path in sorted(folder.rglob("*"))
+            if path.suffix.lower() in (".txt", ".md", ".markdown")
+            and path.is_file()
+            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+            and path.resolve() != report.resolve()
+        ]
+
+    def search(self, query: str, count: int | None) -> list[Paper]:
+        """The papers that have most of the query's words come first. An empty query matches all."""
+        words = set(re.findall(r"\w+", query.casefold()))
+        scores = {p: sum(word in f"{p.title} {p.text}".casefold() for word in words) for p in self._papers}
+        # A file that can't be read may be a match, so it is reported rather than passed over.
+        found = [paper for paper in self._papers if scores[paper] or paper.fault or not words]
+        return sorted(found, key=lambda paper: -scores[paper])[:count]
+
+
+def _read(path: Path, link: str) -> Paper:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARS + 1)
+    except UnicodeError:
+        text = "\0"
+    except OSError as error:
+        return Paper(path.name, link, fault=f"It can't be read: {error.strerror}.")
+    if "\0" in text:
+        return Paper(path.name, link, fault="It is not UTF-8 text. Save it as UTF-8.")
+    if not text.strip():
+        return Paper(path.name, link, fault="It is empty.")
+    note = f"Only the first {MAX_CHARS:,} characters were read." if len(text) > MAX_CHARS else ""
+    heading, _, body = (text := text[:MAX_CHARS].strip()).partition("\n")
+    if (title := re.match(r"#+\s+(\S.*)", heading)) and body:
+        return Paper(title[1].strip(), link, body.strip(), note)
+    return Paper(path.name, link, text, note)
