@@ -63,7 +63,10 @@ class Chart:
         self._machine = _Machine(model=None, states=list(self.states), initial=None, auto_transitions=False)
         self._exits: dict[str, dict[str, list[Edge]]] = {state: {} for state in self.states}
         for index, edge in enumerate(self.edges):
-            self._machine.add_transition(edge.trigger, edge.source, edge.target, conditions=partial(_allowed, index))
+            # The prefix keeps a trigger such as "state" clear of the names that `transitions` reserves.
+            self._machine.add_transition(
+                f"on {edge.trigger}", edge.source, edge.target, conditions=partial(_allowed, index)
+            )
             self._exits[edge.source].setdefault(edge.trigger, []).append(edge)
 
     def triggers(self, state: str) -> tuple[str, ...]:
@@ -83,10 +86,10 @@ class Chart:
 
     def fire(self, state: str, trigger: str, allows: Callable[[int], object] | None = None) -> str:
         """The state that a trigger leads to, by the first edge whose index in `edges` passes `allows`."""
-        cursor = _Cursor(state, allows)
+        cursor = _Cursor(str(state), allows)  # `transitions` would look an enum up by its name.
         if trigger not in self._exits.get(state, ()):
             reason = f"its triggers are: {', '.join(self.triggers(state)) or 'none'}"
-        elif self._machine.events[trigger].trigger(cursor, cursor):
+        elif self._machine.events[f"on {trigger}"].trigger(cursor, cursor):
             return cursor.state
         else:
             reason = "its guard does not hold"

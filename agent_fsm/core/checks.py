@@ -39,7 +39,7 @@ def parts(states: "Sequence[State]", transitions: "Sequence[Transition]", data: 
     if not states or not all(hasattr(state, "on_enter") for state in states):
         yield "A workflow needs a list of at least one State, such as [State('Start')]."
         return
-    if data is not None and not hasattr(data, "model_fields"):
+    if data is not None and not _is_model(data):
         yield f"The workflow's data must be a pydantic model class, not {data!r}."
         return
     fields = data.model_fields if data else {}
@@ -75,11 +75,15 @@ def _transition_faults(transition: "Transition", fields: Iterable[str]) -> Itera
         return
     if transition.takers not in (("model",), ("app",)):
         yield "has a payload, which only the model or the application can supply"
-    elif not hasattr(transition.payload, "model_fields"):
+    elif not _is_model(transition.payload):
         yield "needs a pydantic model class as its payload"
     else:
         for name in (name for name in transition.payload.model_fields if name not in fields):
             yield f"has the payload field '{name}', but the workflow's data has no such field to write it to"
+
+
+def _is_model(kind: object) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "model_fields")
 
 
 def _is_async(function: Any) -> bool:
@@ -111,6 +115,8 @@ def shape(workflow: "Workflow") -> Iterator[str]:
             yield f"The state '{name}' is final, but the transition '{exits[0].trigger}' leaves it."
         if not state.final and len(workflow.states) > 1 and all(move.target == name for move in exits):
             yield f"The state '{name}' is a dead end. Give it a transition to another state, or final=True."
+        for move in (move for move in exits if state.run and move.takers == ("model",)):
+            yield f"'{name}' runs code, so there is no model there to take '{move.trigger}'. Give it by='auto'."
         for hidden, cause in _shadowed(state, exits):
             yield (
                 f"The transition '{hidden.trigger}' from '{name}' to '{hidden.target}' is shadowed: "

@@ -9,13 +9,14 @@ from typing import Any
 
 from agent_fsm.core import events as ev
 from agent_fsm.core import patches
-from agent_fsm.core.errors import ContextOverflowError, Failure
+from agent_fsm.core.errors import ContextOverflowError, Failure, LimitError, ResumeError, TurnCancelledError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
 from agent_fsm.core.transcript import Transcript
 from agent_fsm.core.turn import Spent, Turn
 
 _STATES = {state.value: state for state in AgentState}
+_CUT_OFF = {kind.__name__ for kind in (ResumeError, LimitError, TurnCancelledError)}
 
 
 @dataclass(slots=True)
@@ -39,6 +40,8 @@ class Visit:
     entry: ev.StateChanged | ev.WorkflowStarted
     deadline: ev.DeadlineSet | None = None
     running: ev.ActionStarted | None = None
+    in_doubt: ev.ActionStarted | None = None
+    """A start of the state's `run` that was cut off, so that its outcome is unknown."""
     done: set[str] = field(default_factory=set)
     """Which of the actions are behind it, and whether the "prompt" has been put and an "answer" given."""
 
@@ -243,9 +246,12 @@ class Conversation:
             case ev.StateRenamed():
                 visit.state = event.state
             case ev.ActionStarted():
-                visit.running = event
+                visit.running = visit.running or event
             case ev.ActionFinished():
                 assert self.turn, "actions run only in a turn"
+                if event.action == "run":
+                    cut_off = event.error is not None and event.error.kind in _CUT_OFF
+                    visit.in_doubt = (visit.in_doubt or visit.running) if cut_off else None
                 visit.running = None
                 if event.action != "run" or event.error is None:  # A state's work is not done until it succeeds.
                     visit.done.add(event.action)

@@ -177,6 +177,7 @@ class ModelResponded(Event):
 
     message: AssistantMessage
     model: str
+    attempt: int
     seconds: float
     usage: Usage = NO_USAGE
     estimated_tokens: int | None = None

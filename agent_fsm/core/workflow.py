@@ -47,7 +47,7 @@ class State:
 
 @dataclass(frozen=True, eq=False)
 class Transition:
-    """A move from one state, from several, or from "*": every state that is neither final nor the target."""
+    """A move from one state, from several, or from "*": every state but the target in which it could be taken."""
 
     trigger: str
     source: str | Sequence[str]
@@ -124,7 +124,9 @@ class Workflow:
 
     def _sources(self, transition: Transition) -> Iterator[str]:
         if transition.source == "*":
-            return (name for name, state in self.states.items() if not state.final and name != transition.target)
+            needs_model = transition.takers == ("model",)
+            states = (state for state in self.states.values() if not (state.final or (needs_model and state.run)))
+            return (state.name for state in states if state.name != transition.target)
         return iter([transition.source] if isinstance(transition.source, str) else transition.source)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
-from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.errors import ChartError, ConfigurationError
 from agent_fsm.core.workflow import Workflow
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.providers import resolve_model
@@ -96,5 +96,9 @@ class Agent(Generic[Output]):
 
     def _role(self, state: str | None) -> Role:
         if self.workflow is None:
+            if state is not None:
+                raise ChartError(
+                    f"The conversation is in the workflow state '{state}', but this agent has no workflow."
+                )
             return self._roles[None]
         return self._roles[self.workflow.chart.initial if state is None else self.workflow.state(state).name]

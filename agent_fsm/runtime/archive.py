@@ -47,7 +47,7 @@ class Archive:
 
     async def events(self, id: str, limit: int | None = None) -> Sequence[ev.Event]:
         """A conversation's journal."""
-        if events := await self._store.read(id, limit=limit):
+        if events := await self._store.read(check_id(id, "conversation"), limit=limit):
             return events
         raise UnknownConversationError(f"There is no conversation {id!r} in the store.")
 

@@ -21,10 +21,10 @@ Data = TypeVar("Data", default=Any)
 class Context(Generic[Deps, Data]):
     """A tool gets one by having a parameter of this type, which the model never sees."""
 
-    __slots__ = ("_draft", "_key", "_run")
+    __slots__ = ("_draft", "_key", "_origin", "_run")
 
-    def __init__(self, run: "Run", key: str = "") -> None:
-        self._run, self._key = run, key
+    def __init__(self, run: "Run", key: str = "", origin: Event | None = None) -> None:
+        self._run, self._key, self._origin = run, key, origin or run.turn.message
         self._draft: Draft | None = None
 
     @property
@@ -59,8 +59,8 @@ class Context(Generic[Deps, Data]):
         """A UUID that is the same whenever this call or action is run again, and differs for any other."""
         from uuid import NAMESPACE_OID, uuid5
 
-        message = self._run.turn.message
-        return str(uuid5(NAMESPACE_OID, f"{message.message_id} {message.time} {self._key}"))
+        origin = self._origin
+        return str(uuid5(NAMESPACE_OID, f"{origin.message_id} {origin.seq} {origin.time} {self._key}"))
 
     @property
     def workflow_state(self) -> str | None:

@@ -151,13 +151,15 @@ def _later_deadline(run: Run, trigger: str) -> list[ev.Event]:
 async def _act(run: Run, visit: Visit, state: State, action: ev.Action, function: Callable[..., Any]) -> None:
     """Run a state's code by the rules for tools: never twice, unless it is marked idempotent."""
     code, what, turn_id = tool(function), f"The {action} of state '{state.name}'", run.turn.id
-    context: Context = Context(run, f"{visit.entry.seq} {action} {len(run.turn.joined)}")
-    interrupted = visit.running is not None
-    if not interrupted or code.idempotent:
-        await run.begin(ev.ActionStarted(state.name, action, message_id=turn_id))
+    # A state that moves on by itself does one job, whichever message sets it going. Any other answers each anew.
+    one_job = action == "run" and any(_position(run).exits("auto"))
+    earlier = (visit.in_doubt if one_job else None) or visit.running
+    told_to_retry = run.turn.message.text is None and run.turn.message.move is None and visit.running is None
     try:
-        if interrupted and not code.idempotent:
-            raise ResumeError(f"{what} was running when its process stopped, so its outcome is unknown.")
+        if earlier and not (code.idempotent or told_to_retry):
+            raise ResumeError(f"{what} was cut off, so its outcome is unknown. To run it again, call start().")
+        await run.begin(ev.ActionStarted(state.name, action, message_id=turn_id))
+        context: Context = Context(run, origin=earlier or visit.running)
         try:
             value = await invoke(run, code, partial(code.function, context))
         except TimedOutError:
@@ -168,6 +170,8 @@ async def _act(run: Run, visit: Visit, state: State, action: ev.Action, function
             raise user_code.blame(what, error) from error
         changes = context._changes()
     except AgentError as error:
+        if visit.running is None and not earlier:  # The turn was told to stop before it started.
+            raise
         if not await recover(run, error, ev.ActionFinished(action, error=Failure.of(error), message_id=turn_id)):
             raise
     else:

@@ -46,7 +46,7 @@ class Home:
         if (worker := self.workers.get(id)) is None:
             worker = self.workers[id] = Worker(id, self)
         await worker.refresh()
-        if worker.feed.closed:  # It had been deleted, so the id is free again.
+        if worker.stopped:  # It had been deleted, so the id is free again.
             return await self.open(id)
         if (visit := worker.conversation.visit) and worker.conversation.parent is None:
             worker.agent._role(visit.state)
@@ -75,14 +75,17 @@ class Home:
             return
         if notice.deadline is not None:
             self.alarm.expect(notice.deadline)
-        if (worker := self.workers.get(notice.id)) and worker.journal.lags(notice.seq):
+        if (worker := self.workers.get(notice.id)) is None:
+            return
+        if notice.delta:
+            worker.hear(notice.seq, notice.delta)
+        elif worker.journal.lags(notice.seq):
             self.spawn(worker.refresh())
 
     def spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run something in the background until it ends or this closes."""
-        task = start(chore)
+        task = start(chore, None, self._chore_done)
         self._chores.add(task)
-        task.add_done_callback(self._chore_done)
         return task
 
     def _chore_done(self, task: asyncio.Task[None]) -> None:
@@ -100,8 +103,10 @@ class Home:
             self.closed = True
             self.alarm.disarm()
             with anyio.CancelScope(shield=True):
-                for worker in list(self.workers.values()):
+                for worker in (left := list(self.workers.values())):
                     worker.stop(MachineClosedError("The host was closed before this message had an outcome."))
+                for worker in left:
+                    await worker.join()
                 for chore in self._chores:
                     chore.cancel()
                 await asyncio.gather(*self._chores, return_exceptions=True)

@@ -77,7 +77,7 @@ async def run_call(
 
     async def journal_late(thread: asyncio.Task[Any]) -> None:
         late = ev.ToolFinishedLate(result_of(await _report(call, thread)), message_id=turn_id)
-        await run.worker.persist(lambda _: [late])
+        await run.worker.drain.persist(lambda _: [late])
 
     started = clock.now()
     running = invoke(run, tool, partial(tool.function, **arguments), partial(run.worker.adopt, journal_late))

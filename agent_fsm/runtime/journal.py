@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import anyio
@@ -74,7 +75,8 @@ class Journal:
 
     async def _append(self, decide: Decide, unsure: list[tuple[int, float]]) -> bool:
         conversation = self.conversation
-        while events := decide(conversation):
+        # An event that has been stamped before may be in the store's hands, so each further try takes a copy.
+        while events := [replace(event) if event.seq else event for event in decide(conversation)]:
             now = round(self._clock.now(), 6)
             for seq, event in enumerate(events, conversation.seq + 1):
                 stamp(event, seq, now)
@@ -86,7 +88,9 @@ class Journal:
                 write.result()
             except ConflictError:
                 if interruption is None:
-                    await self._read_on()
+                    self._writing = 0
+                    if not await self._read_on():
+                        raise StoreError(f"Conversation {self.id!r} is damaged: its last events are missing.") from None
                     if unsure and await self._landed(unsure):
                         return True
                     continue

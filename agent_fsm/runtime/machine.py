@@ -147,7 +147,7 @@ class ChatAgentStateMachine(Generic[Output]):
             return events
 
         await worker.input(decide)
-        return await Ticket(worker, turn_id, worker.sent(turn_id))
+        return await Ticket(worker, turn_id, worker.drain.sent.get(turn_id))
 
     def _check_arguments(self, name: str, arguments: Any) -> None:
         visit = self._worker.conversation.visit

@@ -44,15 +44,15 @@ class _Attempt:
 
     def text(self, delta: str, /) -> None:
         self._said.append(delta)
-        self._run.worker.publish_delta(ev.TextDelta(delta, self.number, message_id=self._run.turn.id))
+        self._run.worker.say(ev.TextDelta(delta, self.number, message_id=self._run.turn.id))
 
     def reasoning(self, delta: str, /) -> None:
         self._thought.append(delta)
-        self._run.worker.publish_delta(ev.ReasoningDelta(delta, self.number, message_id=self._run.turn.id))
+        self._run.worker.say(ev.ReasoningDelta(delta, self.number, message_id=self._run.turn.id))
 
     def responded(self, message: AssistantMessage, **fields: Any) -> ev.ModelResponded:
         seconds = round(self._run.worker.home.clock.now() - self._started, 4)
-        return ev.ModelResponded(message, self.model.name, seconds, message_id=self._run.turn.id, **fields)
+        return ev.ModelResponded(message, self.model.name, self.number, seconds, message_id=self._run.turn.id, **fields)
 
     def interrupted(self) -> list[ev.Event]:
         text, reasoning = well_formed("".join(self._said)), well_formed("".join(self._thought))

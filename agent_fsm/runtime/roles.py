@@ -34,7 +34,9 @@ class Toolset:
             if not isinstance(item, Tool):
                 sources.append(item)
             elif by_name.setdefault(item.name, item).function != item.function:
-                raise ConfigurationError(f"Two tools are named '{item.name}'. Rename one with tool(f, name=...).")
+                raise ConfigurationError(
+                    f"Two tools are named '{item.name}'. Use tool(f, name=...), or a server's prefix=."
+                )
         return cls(by_name, tuple(item.signature.schema for item in by_name.values()), tuple(sources))
 
 

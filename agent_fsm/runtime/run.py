@@ -67,7 +67,7 @@ class Run:
             return decide(conversation)
 
         with anyio.CancelScope(shield=True):
-            await self.worker.persist(fenced)
+            await self.worker.drain.persist(fenced)
 
     async def record(self, *events: Event) -> None:
         """Append what has happened."""

@@ -8,9 +8,10 @@ from typing_extensions import TypeVar
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError
+from agent_fsm.runtime.drain import Sent
 from agent_fsm.runtime.reply import Reply
 from agent_fsm.runtime.subscriptions import Subscription
-from agent_fsm.runtime.worker import Sent, Worker
+from agent_fsm.runtime.worker import Worker
 
 Output = TypeVar("Output", default=None, covariant=True)
 
@@ -61,6 +62,7 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
         self._worker, self._message_id, self._send = worker, message_id, send
         self._ticket: Ticket[Output] | None = None
         self._reply: Reply[Output] | None = None
+        self._said: list[str] = []
 
     @property
     def reply(self) -> Reply[Output]:
@@ -79,6 +81,25 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
         self._end()
         if self._reply is None and self._ticket:
             await self._ticket._abandon("The sender stopped reading the stream.")
+
+    async def __anext__(self) -> ev.Event:
+        if not self._buffer:
+            await self._fill()
+        event = self._buffer[0][1]
+        if type(event) is ev.TextDelta:
+            event = self._pop()[1]
+            assert isinstance(event, ev.TextDelta)
+            self._said.append(event.text)
+            return event
+        if type(event) is ev.ModelResponded:
+            # Deltas may have been skipped, or left in another process. This reader still gets all of the text.
+            said, text = "".join(self._said), event.message.text
+            if len(text) > len(said) and text.startswith(said):
+                self._said = [text]
+                return ev.TextDelta(text[len(said) :], event.attempt, message_id=event.message_id)
+        if type(event) in (ev.ModelResponded, ev.ModelFailed, ev.TurnResumed):
+            self._said = []
+        return self._pop()[1]
 
     def _look(self) -> None:
         try:

@@ -62,6 +62,8 @@ class Notice:
     id: str
     seq: int
     deadline: float | None = None
+    delta: ev.Delta | None = None
+    """A delta that another process relayed when the journal ended there."""
 
 
 Listener: TypeAlias = Callable[[Notice | None], None]
@@ -101,6 +103,9 @@ class Store(Protocol):
 
     async def watch(self, listener: Listener) -> Callable[[], None]:
         """Tell a listener of every later append and deletion, by any process, until the result is called."""
+
+    def relay(self, id: str, seq: int, delta: ev.Delta) -> None:
+        """Pass a delta to the watchers in other processes, if this store can. It never blocks or raises."""
 
     def ownership(self) -> Ownership:
         """A new standing for a host, held by a lock that dies with its process."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from agent_fsm.core.errors import ConflictError
-from agent_fsm.core.events import Event
+from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Query, info_changes
 
 
@@ -68,6 +68,9 @@ class MemoryStore:
     async def watch(self, listener: Listener) -> Callable[[], None]:
         self._listeners.append(listener)
         return partial(self._listeners.remove, listener)
+
+    def relay(self, id: str, seq: int, delta: Delta) -> None:
+        pass
 
     def ownership(self) -> "_Membership":
         return _Membership(self)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agent_fsm.core.errors import ConflictError, StoreError
-from agent_fsm.core.events import Event
+from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import ConversationInfo, Listener, Query, info_changes
 from agent_fsm.stores.file_locks import FileLocks
@@ -76,6 +76,9 @@ class SQLiteStore:
         self._listeners[key] = asyncio.get_running_loop(), listener
         await self._ask(lambda file: None)  # The thread has been waiting with no timeout.
         return partial(self._listeners.__delitem__, key)
+
+    def relay(self, id: str, seq: int, delta: Delta) -> None:
+        pass
 
     def ownership(self) -> FileLocks:
         return FileLocks(self.path.with_name(f"{self.path.name}-owners"))

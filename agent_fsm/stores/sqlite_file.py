@@ -4,6 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -121,17 +122,20 @@ class SQLiteFile:
     def read(self, id: str, after: int, limit: int | None) -> tuple[int, list[bytes]]:
         """The appends that hold the wanted events, and the number of the event before the first of them."""
         cursor = self.db.execute(
-            "SELECT start, appends.seq, events FROM conversations JOIN appends ON conversation = number"
-            " WHERE id = ? AND appends.seq > ? ORDER BY appends.seq",
-            (id, after),
+            "SELECT start, appends.seq, conversations.seq, events FROM conversations"
+            " LEFT JOIN appends ON conversation = number AND appends.seq > ? WHERE id = ? ORDER BY appends.seq",
+            (after, id),
         )
-        first, runs = after, []
-        for start, seq, events in cursor:
-            first = min(first, start)
-            runs.append(events)
-            if limit is not None and seq >= after + limit:
-                break
-        cursor.close()
+        first, reached, end, runs = after, after, 0, []
+        with closing(cursor):
+            for start, seq, end, events in cursor:  # noqa: B007
+                if events is not None:
+                    first, reached = min(first, start), seq
+                    runs.append(events)
+                if limit is not None and reached >= after + limit:
+                    return first, runs
+        if reached < end:
+            raise StoreError(f"Conversation {id!r} in {self._path} is damaged: its last events are missing.")
         return first, runs
 
     def list(self, query: Query, after: str, limit: int) -> Sequence[ConversationInfo]:
@@ -139,7 +143,8 @@ class SQLiteFile:
         source = "conversations"
         if query.states is not None:
             tests[f"state IN ({', '.join('?' * len(query.states))})"] = query.states
-            if "Ready" not in query.states:  # The planner would rather walk every id than sort the few that match.
+            # The planner would rather walk every id than sort the few that match.
+            if query.states and "Ready" not in query.states:
                 tests["state != 'Ready'"], source = [], "conversations INDEXED BY by_state"
         optional = {
             "workflow_state = ?": query.workflow_state,

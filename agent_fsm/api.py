@@ -1,0 +1,95 @@
+"""The public names. Import them from `agent_fsm`."""
+
+from agent_fsm.core import errors, events
+from agent_fsm.core.errors import (
+    AgentError,
+    BusyError,
+    ChartError,
+    IllegalTransitionError,
+    LimitError,
+    ModelError,
+    QueueFullError,
+    ToolError,
+    TransientModelError,
+    TurnCancelledError,
+)
+from agent_fsm.core.events import Approval, Event, ReasoningDelta, StateChanged, Status, TextDelta
+from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
+from agent_fsm.core.rules import never_after, only_after
+from agent_fsm.core.workflow import State, Transition, Workflow
+from agent_fsm.models.base import Model, ModelSettings
+from agent_fsm.models.chat import OpenAIChat
+from agent_fsm.models.responses import OpenAIResponses
+from agent_fsm.runtime.agent import Agent, Limits
+from agent_fsm.runtime.archive import Archive
+from agent_fsm.runtime.context import Context
+from agent_fsm.runtime.goals import goal
+from agent_fsm.runtime.hooks import Cancel, Deny, Hooks
+from agent_fsm.runtime.host import AgentHost
+from agent_fsm.runtime.machine import ChatAgentStateMachine
+from agent_fsm.runtime.memory import Summary, Window
+from agent_fsm.runtime.reply import Reply
+from agent_fsm.runtime.retry import RetryPolicy
+from agent_fsm.runtime.tickets import Ticket
+from agent_fsm.runtime.tools import tool
+from agent_fsm.stores.base import Query, Store
+from agent_fsm.stores.memory import MemoryStore
+from agent_fsm.stores.sqlite import SQLiteStore
+
+__all__ = [
+    "Agent",
+    "AgentError",
+    "AgentHost",
+    "AgentState",
+    "Approval",
+    "Archive",
+    "AssistantMessage",
+    "BusyError",
+    "Cancel",
+    "ChartError",
+    "ChatAgentStateMachine",
+    "Context",
+    "Deny",
+    "Event",
+    "Hooks",
+    "IllegalTransitionError",
+    "LimitError",
+    "Limits",
+    "MemoryStore",
+    "Message",
+    "Model",
+    "ModelError",
+    "ModelSettings",
+    "OpenAIChat",
+    "OpenAIResponses",
+    "Query",
+    "QueueFullError",
+    "ReasoningDelta",
+    "Reply",
+    "RetryPolicy",
+    "SQLiteStore",
+    "State",
+    "StateChanged",
+    "Status",
+    "Store",
+    "Summary",
+    "TextDelta",
+    "Ticket",
+    "ToolCall",
+    "ToolError",
+    "ToolResult",
+    "TransientModelError",
+    "Transition",
+    "TurnCancelledError",
+    "Usage",
+    "UserMessage",
+    "Window",
+    "Workflow",
+    "errors",
+    "events",
+    "goal",
+    "never_after",
+    "only_after",
+    "tool",
+]

@@ -1,0 +1,129 @@
+"""One conversation that makes every kind of event, with a model that decides from the history alone."""
+
+import asyncio
+import threading
+
+from pydantic import BaseModel
+
+from agent_fsm import (
+    Agent,
+    AssistantMessage,
+    Context,
+    ModelError,
+    RetryPolicy,
+    State,
+    Summary,
+    ToolCall,
+    TransientModelError,
+    Transition,
+    Workflow,
+    errors,
+    tool,
+)
+from agent_fsm.testing import ScriptedModel, call
+
+
+class Notes(BaseModel):
+    keys: list[str] = []
+
+
+def rich_agent(effects, *, first_time=False, renamed=False):
+    """`effects` gets the name and idempotency key of each side effect. Faults are injected only the `first_time`."""
+    faults = {"busy": TransientModelError("busy"), "long": errors.ContextOverflowError("long")} if first_time else {}
+    reached, release = asyncio.Event(), threading.Event()
+    loop = asyncio.get_running_loop()
+
+    def effect(name):
+        async def run(context: Context):
+            effects.append((name, context.idempotency_key))
+            if context.workflow_state:
+                context.data.keys.append(name)
+            return f"did {name}"
+
+        return run
+
+    def stuck():
+        if first_time:
+            loop.call_soon_threadsafe(reached.set)
+            release.wait(20)
+
+    def decide(request):
+        last = request.messages[-1]
+        if last.role == "tool":
+            return AssistantMessage(f"Done with {last.name}. é\u2028", reasoning="Hm.", origin="o", echo={"k": None})
+        return faults.pop(last.text, None) or {
+            "tools": [call("charge"), call("lookup"), ToolCall("charge", "{", server_id="s", echo={"a": [1]})],
+            "approve": [call("charge"), call("refund"), call("refund")],
+            "delegate": call("expert", task="approve"),
+            "stuck": call("stuck"),
+            "refuse": ModelError("no"),
+            "move": call("close"),
+        }.get(last.text, "Noted.")
+
+    tools = [
+        tool(effect("charge"), name="charge"),
+        tool(effect("lookup"), name="lookup", idempotent=True),
+        tool(effect("refund"), name="refund", needs_approval=True),
+    ]
+    expert = Agent(ScriptedModel([decide], repeat=True), tools=tools).as_tool("expert", "Ask.")
+    last = "Idle" if renamed else "Waiting"
+    workflow = Workflow(
+        [
+            State("Open", on_exit=effect("exit")),
+            State("Closing", run=effect("run")),
+            State(last, on_enter=effect("enter"), prompt="goodbye"),
+        ],
+        [
+            Transition("close", "Open", "Closing"),
+            Transition("closed", "Closing", last, by="auto"),
+            Transition("reopen", last, "Open", by="app", after=10**10),
+        ],
+        data=Notes,
+        renamed={"Waiting": "Idle"} if renamed else {},
+    )
+    writer = ScriptedModel([*([ModelError("no")] if first_time else []), "So far."], repeat=True)
+    agent = Agent(
+        ScriptedModel([decide], repeat=True),
+        tools=[*tools, stuck, expert],
+        workflow=workflow,
+        retry=RetryPolicy(first_wait=0),
+        memory=Summary(after_tokens=0, keep_turns=3, model=writer),
+    )
+    return agent, reached, release
+
+
+async def approve_all(machine):
+    await machine.wait_until_idle()
+    while machine.pending_approvals:
+        await asyncio.gather(machine.approve(machine.pending_approvals[0].id), return_exceptions=True)
+        await machine.wait_until_idle()
+
+
+async def play(host_for, effects):
+    """Hold the conversation "rich" on hosts that `host_for(agent)` makes."""
+    agent, reached, release = rich_agent(effects, first_time=True)
+    async with host_for(agent) as host:
+        machine = await host.open("rich")
+        await machine.import_history([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}])
+        await machine.submit("tools", metadata={"sender": "ada", "none": None}, tool_concurrency=2)
+        await machine.submit("busy", images=["https://example.com/a.png"])
+        await machine.submit("refuse")
+        await (await machine.submit("withdrawn")).cancel()
+        await machine.submit("long")
+        first, second = (await machine.process_message("approve")).pending_approvals
+        await machine.submit("steer", when_busy="steer")
+        await machine.approve(first.id, arguments={})
+        await machine.deny(second.id, "Once is enough.")
+        await machine.submit("delegate")
+        await approve_all(machine)
+        await machine.submit("stuck")
+        await reached.wait()
+        await machine.process_message("interrupt", when_busy="interrupt")
+        late = machine.subscribe()
+        release.set()
+        await anext(late)
+        await machine.process_message("move")
+    async with host_for(rich_agent(effects, renamed=True)[0]) as host:
+        machine = await host.open("rich")
+        await machine.fire("reopen")
+        await host.archive.fork("rich", "fork", at=12)

@@ -1,0 +1,138 @@
+import asyncio
+import io
+from datetime import timedelta
+
+import pytest
+
+from agent_fsm import AgentHost, Archive, MemoryStore, errors, tool
+from agent_fsm.testing import FakeClock, call
+from tests import rich
+from tests.support import Gate, agent_for, assert_sound, echo, texts, until
+
+
+@pytest.fixture
+async def exported(tmp_path):
+    store, file = MemoryStore(), io.BytesIO()
+    await rich.play(lambda agent: AgentHost(agent, store=store), [])
+    await Archive(store).export("rich", file)
+    return store, file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        bytes,
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
+        bytes.strip,
+        lambda data: data.replace(b"\n", b"\n\n"),
+    ],
+)
+async def test_an_export_comes_back_whole_with_its_linked_conversations(exported, saved, store, tmp_path):
+    original, data = exported
+    (tmp_path / "rich.jsonl").write_bytes(saved(data))
+    assert await Archive(store).import_file(tmp_path / "rich.jsonl", "copy") == "copy"
+    parent, child = await store.list()
+    assert (parent.id, child.parent) == ("copy", "copy")
+    for info in (parent, child):
+        assert (await store.read(info.id))[:-1] == await original.read(info.id.replace("copy", "rich"))
+    with pytest.raises(errors.ConflictError, match="already a conversation 'copy'"):
+        await Archive(store).import_file(tmp_path / "rich.jsonl", "copy")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda lines: [], "is empty"),
+        (lambda lines: lines[1:], "Line 1 .* not the header"),
+        (lambda lines: lines[:-1], "cut short"),
+        (lambda lines: [*lines[:5], lines[5][:30], *lines[6:]], "Line 6 "),
+        (lambda lines: [*lines[:5], lines[6], lines[5], *lines[7:]], "damaged"),
+        (lambda lines: [line.replace(b'"target":"Processing"', b'"target":"Elsewhere"') for line in lines], "damaged"),
+        (lambda lines: [lines[0].replace(b'"agent_fsm":1', b'"agent_fsm":99'), *lines[1:]], "format 99"),
+        (lambda lines: lines + lines, "second conversation"),
+        (lambda lines: [b"\xff\xfe"], "UTF-8"),
+    ],
+)
+async def test_a_bad_file_is_refused_by_cause_and_nothing_is_stored(exported, damage, cause, tmp_path):
+    (tmp_path / "bad.jsonl").write_bytes(b"\n".join(damage(exported[1].splitlines())))
+    store = MemoryStore()
+    with pytest.raises(errors.AgentError, match=cause):
+        await Archive(store).import_file(tmp_path / "bad.jsonl")
+    assert await store.list() == []
+
+
+@pytest.mark.parametrize("resume", [False, True])
+async def test_an_import_of_a_running_conversation_owes_nothing_unless_it_is_resumed(resume, store, tmp_path):
+    gate = Gate()
+    async with AgentHost(agent_for([gate, "original"], echo, repeat=True), store=store) as host:
+        machine = await host.open("c")
+        await machine.submit("one")
+        await machine.submit("two")
+        await gate.reached.wait()
+        with (tmp_path / "c.jsonl").open("wb") as file:
+            await host.archive.export("c", file)
+        await host.archive.import_file(tmp_path / "c.jsonl", "copy", resume=resume)
+        async with AgentHost(host.agent, store=store) as other:
+            assert await other.recover() == (["copy"] if resume else [])
+        gate.open()
+    conversation = assert_sound(await store.read("copy"))
+    assert {outcome.status for outcome in conversation.outcomes.values()} == {"answered" if resume else "cancelled"}
+
+
+async def test_a_fork_goes_its_own_way(store):
+    async with AgentHost(agent_for(echo, repeat=True), store=store) as host:
+        machine = await host.open("c")
+        await machine.process_message("one")
+        await machine.process_message("two")
+        fork = await host.open("fork")
+        await host.archive.fork("c", "fork", at=7)
+        await fork.process_message("other")
+        assert (texts(fork.history[::2]), texts(machine.history[::2])) == (["one", "other"], ["one", "two"])
+        with pytest.raises(errors.InputError, match="1 to 14"):
+            await host.archive.fork("c", "far", at=15)
+        with pytest.raises(errors.UnknownConversationError):
+            await host.archive.fork("nobody", "x")
+
+
+async def test_deleting_takes_linked_conversations_too(store):
+    await rich.play(lambda agent: AgentHost(agent, store=store), [])
+    await Archive(store).delete("rich")
+    assert [info.id for info in await store.list()] == ["fork"]
+
+
+async def test_deleting_stops_a_running_turn_and_frees_the_id(store):
+    gate = Gate()
+    async with AgentHost(agent_for(gate, echo), store=store) as host:
+        machine = await host.open("c")
+        ticket = await machine.submit("secret")
+        await gate.reached.wait()
+        await host.archive.delete("c")
+        with pytest.raises(errors.UnknownConversationError):
+            await ticket
+        fresh = await host.open("c")
+        await fresh.process_message("new")
+        assert texts(fresh.history) == ["new", "re: new"]
+
+
+async def test_a_machine_never_writes_into_a_conversation_that_replaced_its_own(store):
+    agent = agent_for(echo, repeat=True)
+    async with AgentHost(agent, store=store) as one, AgentHost(agent, store=store) as other:
+        stale = await one.open("c")
+        await stale.process_message("secret")
+        await other.archive.delete("c")
+        await (await other.open("c")).process_message("new")
+        await until(lambda: stale.current_state == "Closed")
+        with pytest.raises(errors.UnknownConversationError):
+            await stale.submit("again")
+        assert texts((await one.open("c")).history) == ["new", "re: new"]
+
+
+async def test_pruning_takes_only_what_is_old_and_finished(store):
+    clock, risky = FakeClock(), tool(lambda: 0, name="risky", needs_approval=True)
+    async with AgentHost(agent_for("ok", call("risky"), "ok", tools=[risky]), store=store, clock=clock) as host:
+        for id in ("old", "paused", "new"):
+            await clock.advance(timedelta(days=20))
+            await (await host.open(id)).process_message("x")
+            await asyncio.sleep(0)
+        assert await host.archive.prune(timedelta(days=10)) == 1
+        assert [info.id async for info in host.archive.scan()] == ["new", "paused"]

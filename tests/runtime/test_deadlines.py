@@ -1,0 +1,139 @@
+import asyncio
+from datetime import timedelta
+
+import pytest
+from pydantic import BaseModel
+
+from agent_fsm import AgentHost, ChatAgentStateMachine, State, Transition, Workflow, errors, events, tool
+from agent_fsm.testing import FakeClock, call
+from tests.support import Gate, agent_for, assert_sound, echo, journal, triggers, until
+
+HOUR = 3600
+
+
+class Data(BaseModel):
+    urgent: bool = False
+
+
+def waiting(after=timedelta(hours=1), *more, **late):
+    return Workflow(
+        [State("Waiting"), State("Busy"), State("Late", final=True, **late)],
+        [
+            *more,
+            Transition("expire", "Waiting", "Late", after=after),
+            Transition("leave", "Waiting", "Busy", by="app"),
+            Transition("back", ["Busy", "Waiting"], "Waiting", by="app"),
+        ],
+        data=Data,
+    )
+
+
+async def started(*script, workflow=None, **settings):
+    clock = FakeClock()
+    machine = ChatAgentStateMachine(agent_for(*script, workflow=workflow or waiting(), **settings), clock=clock)
+    await machine.start()
+
+    async def wait(seconds):
+        await clock.advance(seconds)
+        await machine.wait_until_idle()
+        return machine.workflow_state
+
+    return machine, clock, wait
+
+
+async def test_a_deadline_fires_on_its_own_and_what_follows_reaches_the_callback():
+    before, heard = asyncio.all_tasks(), []
+    machine, _, wait = await started("ok", echo, workflow=waiting(prompt="Say goodbye."))
+    machine.set_response_callback(heard.append)
+    await machine.process_message("A message does not restart it.")
+    assert (await wait(HOUR - 1), asyncio.all_tasks()) == ("Waiting", before)
+    assert (await wait(1), heard[-1].text) == ("Late", "re: Say goodbye.")
+
+
+async def test_a_deadline_fires_on_the_real_clock():
+    machine = ChatAgentStateMachine(agent_for(workflow=waiting(0.05)))
+    await machine.start()
+    await until(lambda: machine.workflow_state == "Late")
+    await machine.aclose()
+
+
+async def test_a_deadline_lapses_when_its_state_is_left_and_restarts_on_each_entry():
+    machine, _, wait = await started()
+    await machine.fire("leave")
+    assert await wait(2 * HOUR) == "Busy"
+    for _ in range(2):
+        await machine.fire("back")
+        assert await wait(HOUR - 1) == "Waiting"
+    assert await wait(1) == "Late"
+
+
+async def test_a_deadline_whose_guard_does_not_hold_gives_way_to_the_next():
+    rush = Transition("rush", "Waiting", "Busy", after=60, guard=lambda data: data.urgent)
+    machine, _, wait = await started(workflow=waiting(HOUR, rush))
+    assert [await wait(60), await wait(HOUR - 61), await wait(1)] == ["Waiting", "Waiting", "Late"]
+    assert_sound(await journal(machine))
+
+
+async def test_a_deadline_waits_for_the_steps_results():
+    gate = Gate()
+    machine, clock, _ = await started(call("work"), "ok", tools=[tool(gate.__call__, name="work")])
+    ticket = await machine.submit("go")
+    await gate.reached.wait()
+    await clock.advance(HOUR)
+    assert machine.workflow_state == "Waiting"
+    gate.open()
+    reply = await ticket
+    assert (reply.workflow_state, reply.tool_results[0].is_error) == ("Late", False)
+
+
+@pytest.mark.parametrize("already_paused", [True, False])
+async def test_a_deadline_denies_pending_calls(already_paused):
+    gate, ran = Gate(), []
+    pay = tool(lambda: ran.append(1), name="pay", needs_approval=True)
+    machine, clock, wait = await started([gate, call("pay")], echo, tools=[pay])
+    await machine.submit("go")
+    await gate.reached.wait()
+    if already_paused:
+        gate.open()
+        await machine.wait_until_idle()
+    await clock.advance(HOUR)
+    gate.open()
+    assert (await wait(0), ran) == ("Late", [])
+    assert "deadline passed" in machine.history[-1].text
+    assert_sound(await journal(machine))
+
+
+async def test_deadlines_are_absolute_and_fire_once_after_a_restart_for_conversations_not_in_memory(store):
+    clock, entered = FakeClock(), []
+    agent = agent_for(workflow=waiting(on_enter=lambda context: entered.append(context.conversation_id)))
+    async with AgentHost(agent, store=store, clock=clock) as host:
+        await asyncio.gather(*[(await host.open(f"c{n}")).start() for n in range(120)])
+        await clock.advance(HOUR / 2)
+        await (await host.open("later")).start()
+    await clock.advance(HOUR / 2)
+    async with AgentHost(agent, store=store, clock=clock, max_idle=0), AgentHost(agent, store=store, clock=clock):
+        await until(lambda: len(entered) >= 120)
+        assert "later" not in entered
+        await clock.advance(HOUR / 2)
+        await until(lambda: "later" in entered)
+    assert len(entered) == len(set(entered)) == 121 and await store.deadlines() == []
+
+
+def test_an_overdue_deadline_goes_before_a_new_message():
+    clock = FakeClock()
+    machine = ChatAgentStateMachine(agent_for("ok", workflow=waiting()), clock=clock)
+    machine.ask("one")
+    clock._now += HOUR
+    with pytest.raises(errors.WorkflowFinishedError):
+        machine.ask("two")
+    assert triggers(machine, "workflow") == ["expire"]
+
+
+async def test_a_host_leaves_the_deadlines_of_other_agents_alone(store):
+    clock = FakeClock()
+    async with AgentHost(agent_for(workflow=waiting()), store=store, clock=clock) as host:
+        await (await host.open("c")).start()
+    async with AgentHost(agent_for(), store=store, clock=clock):
+        await clock.advance(2 * HOUR)
+        await asyncio.sleep(0.1)
+    assert isinstance((await store.read("c"))[-3], events.DeadlineSet) and len(await store.deadlines()) == 1

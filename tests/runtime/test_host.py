@@ -1,0 +1,278 @@
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from agent_fsm import AgentHost, AgentState, MemoryStore, ModelError, TurnCancelledError, errors, events, tool
+from agent_fsm.runtime import drain
+from agent_fsm.testing import call
+from tests.support import Gate, agent_for, assert_sound, echo, texts, until
+
+
+async def say(host, id, text, **options):
+    return await (await host.open(id)).process_message(text, **options)
+
+
+async def test_conversations_run_side_by_side_each_in_order_under_any_id(store):
+    ids = ["slack:C1", "a/b", "../x", "'; DROP TABLE appends;--", "日本語", "A", "a", " a", "1", "1.0"]
+    barrier = asyncio.Barrier(len(ids))
+
+    async def together(request):
+        await barrier.wait()
+        return echo(request)
+
+    async with AgentHost(agent_for(together, repeat=True), store=store) as host:
+        await asyncio.gather(*(say(host, id, f"{id} {n}") for n in range(3) for id in ids))
+    async with AgentHost(agent_for(), store=store) as host:
+        for id in ids:
+            assert texts((await host.open(id)).history[::2]) == [f"{id} {n}" for n in range(3)]
+
+
+@pytest.mark.parametrize("id", ["", None, 7, "x" * 513, "a\0b", "\ud83d"])
+async def test_an_id_that_cannot_be_stored_is_refused(id):
+    with pytest.raises(errors.InputError, match="conversation id"):
+        await AgentHost(agent_for()).open(id)
+
+
+async def test_one_id_gives_one_machine_and_opening_only_reads(store):
+    async with AgentHost(agent_for(), store=store, max_idle=0) as host:
+        first, second = await asyncio.gather(host.open("c"), host.open("c"))
+        await host.open("other")
+        gc.collect()
+        assert first is second is await host.open("c")
+    assert await store.list() == []
+
+
+async def test_idle_conversations_leave_memory_and_come_back_unless_something_would_be_lost(store):
+    heard = []
+    async with AgentHost(agent_for(echo, repeat=True), store=store, max_idle=2) as host:
+        await say(host, "old", "one")
+        old = weakref.ref(await host.open("old"))
+        (await host.open("called back")).set_response_callback(heard.append)
+        changes = (await host.open("watched")).subscribe_to_state_changes()
+        for id in "abc":
+            await say(host, id, "x")
+        gc.collect()
+        assert old() is None
+        for id in ("old", "called back", "watched"):
+            await say(host, id, "two")
+        assert texts((await host.open("old")).history) == ["one", "re: one", "two", "re: two"]
+        assert texts(heard) == ["re: two"] and (await anext(changes)).trigger == "enqueue"
+
+
+async def test_closing_a_machine_ends_the_object_and_not_the_conversation(store):
+    async with AgentHost(agent_for(echo, repeat=True), store=store) as host:
+        async with await host.open("c") as machine:
+            await machine.process_message("one")
+        again = await host.open("c")
+        assert (machine.current_state, again.current_state, len(again.history)) == ("Closed", "Ready", 2)
+    assert "Closed" not in repr(await store.read("c"))
+
+
+async def test_turns_are_bounded_and_conversations_take_turns():
+    order, running = [], []
+
+    async def answer(request):
+        running.append(1)
+        order.append((request.messages[-1].text, len(running)))
+        await asyncio.sleep(0.001)
+        running.pop()
+        return "ok"
+
+    async with AgentHost(agent_for(answer, repeat=True), max_turns=1) as host:
+        for id in "aaaabc":
+            await (await host.open(id)).submit(id)
+    assert order == [(id, 1) for id in "abcaaa"]
+
+
+async def test_a_conversation_that_waits_for_a_place_can_be_cancelled_and_a_tool_may_wait_for_another():
+    gate = Gate()
+
+    async def consult():
+        await gate()
+        return (await say(host, "expert", "help")).text
+
+    async with AgentHost(agent_for(call("consult"), "advice", echo, tools=[consult]), max_turns=1) as host:
+        first = await (await host.open("a")).submit("go")
+        await gate.reached.wait()
+        await (await host.open("b")).submit("go")
+        await asyncio.sleep(0.01)
+        assert await host.cancel("b")
+        gate.open()
+        assert (await first).text == "re: advice"
+
+
+async def test_one_subscription_has_every_conversations_events_and_replies_however_late_it_is_read(store):
+    def answer(request):
+        return ModelError("no") if request.messages[-1].text == "c3 0" else echo(request)
+
+    async with AgentHost(agent_for(answer, repeat=True), store=store, max_idle=1) as host:
+        updates = host.subscribe()
+        await asyncio.gather(
+            *(say(host, f"c{c}", f"c{c} {n}") for c in range(20) for n in range(6)), return_exceptions=True
+        )
+    seen = [update async for update in updates]
+    for id in (f"c{c}" for c in range(20)):
+        own = [update for update in seen if update.conversation_id == id]
+        assert [update.event for update in own] == await store.read(id)
+        expected = [f"re: {id} {n}" if (id, n) != ("c3", 0) else "failed" for n in range(6)]
+        assert [update.reply.text or update.reply.status for update in own if update.reply] == expected
+
+
+async def test_a_swap_takes_effect_from_the_next_step():
+    gate, ran = Gate(), []
+    old, new = (tool(lambda name=name: ran.append(name), name=name) for name in ("old", "new"))
+    agent = agent_for([gate, call("old")], [call("old"), call("new")], "done", tools=[old])
+    async with AgentHost(agent) as host:
+        ticket = await (await host.open("c")).submit("go")
+        await gate.reached.wait()
+        host.agent = agent.replace(tools=[new], instructions="New.")
+        gate.open()
+        await ticket
+    assert ran == ["old", "new"] and agent.model.requests[1].instructions == "New."
+
+
+async def test_redelivery_gets_the_first_outcome_and_runs_nothing(store):
+    gate = Gate()
+    async with AgentHost(agent_for([gate, "first"], errors.QuotaError("broke")), store=store) as host:
+        twins = [asyncio.create_task(say(host, "c", "hello", message_id="1")) for _ in range(3)]
+        await gate.reached.wait()
+        twins.pop().cancel()
+        await asyncio.sleep(0.05)
+        gate.open()
+        assert texts(await asyncio.gather(*twins)) == ["first", "first"]
+        await (await host.open("c")).submit("again", message_id="2")
+    async with AgentHost(agent_for(), store=store) as host:
+        assert (await say(host, "c", "edited", message_id="1")).text == "first"
+        with pytest.raises(errors.QuotaError, match="broke"):
+            await say(host, "c", "again", message_id="2")
+
+
+async def test_stopping_finishes_accepted_messages_or_leaves_them_stored_when_the_grace_runs_out(store):
+    before, gate = asyncio.all_tasks(), Gate()
+    host = AgentHost(
+        agent_for(lambda request: gate if request.messages[-1].text == "slow" else "ok", repeat=True), store=store
+    )
+    quick, slow = [await (await host.open(text)).submit(text) for text in ("quick", "slow")]
+    await host.aclose(grace=0.5)
+    assert (await quick).text == "ok" and asyncio.all_tasks() == before
+    with pytest.raises(errors.MachineClosedError):
+        await slow
+    with pytest.raises(errors.MachineClosedError):
+        await host.open("quick")
+    async with AgentHost(agent_for("at last"), store=store) as host:
+        assert (await host.open("slow")).current_state is AgentState.PROCESSING
+        assert await host.recover() == ["slow"]
+        assert texts((await host.open("slow")).history) == ["slow", "at last"]
+
+
+async def test_a_live_owner_keeps_its_turn_and_takes_other_hosts_inputs(store):
+    gate = Gate()
+    async with AgentHost(agent_for(gate, echo), store=store) as owner, AgentHost(agent_for(echo), store=store) as other:
+        first = await (await owner.open("c")).submit("one")
+        await gate.reached.wait()
+        assert await other.recover() == []
+        second = await (await other.open("c")).submit("two")
+        await asyncio.sleep(0.3)
+        assert other.agent.model.requests == []
+        assert await other.cancel("c", "From afar.")
+        with pytest.raises(TurnCancelledError, match="From afar"):
+            await first
+        assert (await second).text == "re: two"
+    assert_sound(await store.read("c"))
+
+
+async def test_hosts_that_race_lose_and_repeat_nothing(store):
+    agent = agent_for(echo, repeat=True)
+    async with AgentHost(agent, store=store) as one, AgentHost(agent, store=store) as other:
+        replies = await asyncio.gather(*(say((one, other)[n % 2], "c", f"m{n}") for n in range(40)))
+    assert texts(replies) == [f"re: m{n}" for n in range(40)] and len(agent.model.requests) == 40
+    assert_sound(await store.read("c"))
+
+
+async def test_a_new_epoch_fences_the_earlier_owner(store):
+    class Usurper:
+        async def name(self):
+            return "usurper"
+
+        async def may_take(self, conversation_id, claimant):
+            return True
+
+        async def aclose(self):
+            pass
+
+    gate, ran = Gate(), []
+    pay = tool(lambda: ran.append(1), name="pay")
+    async with AgentHost(agent_for([gate, call("pay")], tools=[pay]), store=store) as stale:
+        ticket = await (await stale.open("c")).submit("go")
+        await gate.reached.wait()
+        async with AgentHost(agent_for("mine"), store=store, ownership=Usurper()) as new:
+            await new.recover()
+        gate.open()
+        assert (await ticket).text == "mine"
+    assert ran == []
+    assert_sound(await store.read("c"))
+
+
+class FailingStore(MemoryStore):
+    """Refuses the appends that hold a kind of event or, if `lands`, stores them and then reports failure."""
+
+    kind, times, lands = (), 0, False
+
+    async def append(self, id, events):
+        failing = self.times and any(isinstance(event, self.kind) for event in events)
+        if not failing or self.lands:
+            await super().append(id, events)
+        if failing:
+            self.times -= 1
+            raise errors.StoreError("The disk is full.")
+
+
+@pytest.mark.parametrize("lands", [False, True])
+@pytest.mark.parametrize("kind", [events.TurnStarted, events.ToolStarted, events.ToolFinished, events.TurnEnded])
+async def test_a_failed_write_is_retried_and_the_tool_is_not(kind, lands):
+    store, ran = FailingStore(), []
+    store.kind, store.times, store.lands = kind, 2, lands
+    async with AgentHost(
+        agent_for(call("pay"), echo, tools=[tool(lambda: ran.append(1), name="pay")]), store=store
+    ) as host:
+        assert (await say(host, "c", "go")).text == "re: null"
+    assert ran == [1]
+    assert_sound(await store.read("c"))
+
+
+async def test_state_waits_for_the_write_and_senders_are_told_of_a_long_wait(monkeypatch):
+    monkeypatch.setattr(drain, "STORE_PATIENCE", 2)
+    store = FailingStore()
+    store.kind, store.times = events.ToolFinished, 1000
+    async with AgentHost(agent_for(call("pay"), echo, tools=[tool(lambda: "paid", name="pay")]), store=store) as host:
+        machine = await host.open("c")
+        ticket = await machine.submit("go")
+        with pytest.raises(errors.StoreError, match=r"disk is full.*message is stored"):
+            await ticket
+        assert len(machine.history) == 2 and len(host.agent.model.requests) == 1
+        store.times = 0
+        await until(lambda: machine.current_state is AgentState.READY)
+        assert (await ticket).text == "re: paid"
+
+
+async def test_a_message_that_cannot_be_stored_is_not_accepted():
+    store = FailingStore()
+    store.kind, store.times = events.MessageAccepted, 1
+    async with AgentHost(agent_for(echo), store=store) as host:
+        machine = await host.open("c")
+        with pytest.raises(errors.StoreError):
+            await machine.submit("lost?")
+        assert (machine.current_state, machine.queue_size) == ("Ready", 0)
+        assert (await machine.process_message("again")).text == "re: again"
+
+
+async def test_a_stored_conversation_can_begin_with_a_history(store):
+    async with AgentHost(agent_for(), store=store) as host:
+        machine = await host.open("c")
+        await machine.import_history([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+        with pytest.raises(errors.InputError, match="already begun"):
+            await machine.import_history([])
+    async with AgentHost(agent_for(), store=store) as host:
+        assert (await host.open("c")).history == machine.history

@@ -1,0 +1,172 @@
+import asyncio
+import json
+import os
+import random
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from agent_fsm import AgentHost, Context, MemoryStore, SQLiteStore, errors, events, tool
+from agent_fsm.testing import call
+from tests import rich
+from tests.crash_victim import victim_agent
+from tests.support import agent_for, assert_sound, echo, texts
+
+
+class Recording(MemoryStore):
+    """Keeps each append, with the side effects that there had been when the next was made."""
+
+    def __init__(self, effects):
+        super().__init__()
+        self.effects, self.appends, self.effects_before = effects, [], []
+
+    def add(self, id, events):
+        super().add(id, events)
+        self.appends.append((id, events))
+        self.effects_before.append(list(self.effects))
+
+
+async def test_every_prefix_of_a_rich_journal_resumes_and_repeats_no_side_effect():
+    original = Recording([])
+    await rich.play(lambda agent: AgentHost(agent, store=original), original.effects)
+    assert len(original.appends) > 80
+    for count in range(1, len(original.appends) - 1):
+        store = MemoryStore()
+        for id, appended in original.appends[:count]:
+            store.add(id, appended)
+        effects = list(original.effects_before[count])
+        async with AgentHost(rich.rich_agent(effects, renamed=True)[0], store=store) as host:
+            await host.recover()
+            machine = await host.open("rich")
+            await rich.approve_all(machine)
+            if machine.workflow_state == "Closing" and any(name == "run" for name, _ in effects):
+                with pytest.raises(errors.ResumeError, match="outcome is unknown"):
+                    await machine.process_message("still there?")
+            else:
+                assert (await machine.process_message("still there?")).text == "Noted."
+        for info in await store.list():
+            assert_sound(await store.read(info.id))
+        repeated = {name for (name, _), times in Counter(effects).items() if times > 1}
+        assert repeated <= {"lookup"}, count
+
+
+@pytest.mark.parametrize("resume", [False, True])
+async def test_a_fork_at_any_event_is_sound_and_owes_nothing_unless_it_is_resumed(resume):
+    store, effects = MemoryStore(), []
+    await rich.play(lambda agent: AgentHost(agent, store=store), effects)
+    effects.clear()
+    agent = rich.rich_agent(effects, renamed=True)[0]
+    async with AgentHost(agent, store=store) as host:
+        for seq in range(1, len(await store.read("rich")) + 1):
+            await host.archive.fork("rich", f"at {seq}", at=seq, resume=resume)
+            machine = await host.open(f"at {seq}")
+            if resume:
+                await rich.approve_all(machine)
+            assert_sound(await store.read(machine.id))
+        if not resume:
+            assert await host.recover() == [] and await store.deadlines() == []
+            assert agent.model.requests == [] and effects == []
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_tool_that_was_running_at_a_crash_runs_again_only_if_it_is_idempotent(store, idempotent):
+    keys, running = [], asyncio.Event()
+
+    @tool(idempotent=idempotent)
+    async def pay(context: Context):
+        keys.append(context.idempotency_key)
+        if len(keys) == 1:
+            running.set()
+            await asyncio.sleep(60)
+        return "paid"
+
+    host = AgentHost(agent_for(call("pay"), tools=[pay]), store=store)
+    await (await host.open("c")).submit("go")
+    await running.wait()
+    await host.aclose(grace=0)
+    async with AgentHost(agent_for(echo, echo, tools=[pay]), store=store) as host:
+        machine = await host.open("c")
+        await asyncio.sleep(0.05)
+        assert host.agent.model.requests == []
+        assert (await machine.process_message("and now?")).text == "re: and now?"
+    assert machine.history[2].text.startswith("paid" if idempotent else "Outcome unknown")
+    assert keys == [keys[0]] * (1 + idempotent)
+
+
+async def victim(folder, *arguments):
+    return await asyncio.create_subprocess_exec(
+        sys.executable,
+        "-m",
+        "tests.crash_victim",
+        folder,
+        *arguments,
+        stdout=asyncio.subprocess.PIPE,
+        cwd=Path(__file__).parents[2],
+    )
+
+
+async def test_processes_killed_at_random_lose_no_acknowledged_message_and_repeat_no_tool(tmp_path):
+    """Set KILLS for a longer run."""
+    chance, acknowledged = random.Random(1), []
+    for round in range(int(os.environ.get("KILLS", "6"))):
+        folder = tmp_path / str(round // 10)
+        folder.mkdir(exist_ok=True)
+        process = await victim(folder, "busy", str(round))
+        lines = [await process.stdout.readline()]
+        await asyncio.sleep(chance.uniform(0, 0.15))
+        process.send_signal(signal.SIGKILL)
+        lines += (await process.communicate())[0].splitlines()
+        assert process.returncode == -signal.SIGKILL
+        acknowledged += [(folder, *json.loads(line)) for line in lines]
+    for folder in tmp_path.iterdir():
+        store = SQLiteStore(folder / "store.db")
+        async with AgentHost(victim_agent(folder), store=store) as host:
+            await host.recover()
+            journals = {info.id: await store.read(info.id) for info in await store.list()}
+        for id, journal in journals.items():
+            conversation = assert_sound(journal)
+            sent = [text for where, to, text in acknowledged if (where, to) == (folder, id)]
+            assert [m.text for m in conversation.transcript.messages if m.role == "user" and m.text in sent] == sent
+            assert all(o.error is None or o.error.kind == "ResumeError" for o in conversation.outcomes.values())
+        assert {to for where, to, _ in acknowledged if where == folder} <= journals.keys()
+        charges = (folder / "charges").read_text().split()
+        told = [
+            e.result.text
+            for j in journals.values()
+            for e in j
+            if isinstance(e, events.ToolFinished) and not e.result.is_error
+        ]
+        assert len(charges) == len(set(charges)) and set(told) <= set(charges)
+
+
+async def test_a_live_process_keeps_its_turn_and_a_dead_ones_is_taken_at_once(tmp_path):
+    process = await victim(tmp_path, "hang")
+    await process.stdout.readline()
+    async with AgentHost(agent_for(echo, repeat=True), store=SQLiteStore(tmp_path / "store.db")) as host:
+        machine = await host.open("c")
+        process.send_signal(signal.SIGSTOP)
+        ticket = await machine.submit("next")
+        await asyncio.sleep(0.4)
+        assert await host.recover() == [] and host.agent.model.requests == []
+        process.kill()
+        await process.communicate()
+        assert (await ticket).text == "re: next"
+    assert texts(machine.history)[2].startswith("Outcome unknown")
+    assert list((tmp_path / "store.db-owners").iterdir()) == []
+
+
+async def test_a_message_that_kills_its_process_fails_after_a_few_resumes_and_the_queue_moves_on(tmp_path):
+    codes = []
+    while 0 not in codes and len(codes) < 6:
+        process = await victim(tmp_path, "poison")
+        await process.communicate()
+        codes.append(process.returncode)
+    assert codes == [-signal.SIGKILL] * 3 + [0]
+    async with AgentHost(agent_for(), store=SQLiteStore(tmp_path / "store.db")) as host:
+        machine = await host.open("c")
+        with pytest.raises(errors.ResumeError, match="died 3 times"):
+            await machine.process_message("poison", message_id="poison")
+        assert (await machine.process_message("fine", message_id="fine")).text == "Charged."
