@@ -1,6 +1,7 @@
 """Draws the files in this folder: `python diagrams/generate.py`. To add a diagram, add a row to DIAGRAMS."""
 
 import asyncio
+import runpy
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -38,9 +39,16 @@ async def eventful_run() -> Diagram:
         return machine.diagram()
 
 
+def workflow_of(example: str) -> Diagram:
+    return Diagram(runpy.run_path(str(FOLDER.parent / "examples" / f"{example}.py"))["agent"].workflow.chart)
+
+
 DIAGRAMS: dict[str, Callable[[], Diagram]] = {
     "lifecycle": lambda: Diagram(LIFECYCLE),
     "lifecycle_run": lambda: asyncio.run(eventful_run()),
+    "support_bot": lambda: workflow_of("support_bot"),
+    "data_pipeline": lambda: workflow_of("data_pipeline"),
+    "autonomous_goal": lambda: workflow_of("autonomous_goal"),
 }
 
 
