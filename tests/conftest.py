@@ -1,10 +1,58 @@
+import os
+from contextlib import contextmanager
+
 import pytest
 
 from agent_fsm import MemoryStore, SQLiteStore
+from agent_fsm.stores.postgres import PostgresStore
+from tests import services
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-async def store(request, tmp_path):
-    store = MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "store.db")
-    yield store
-    await store.aclose()
+@contextmanager
+def running(kind):
+    try:
+        server = kind()
+    except services.MissingProgramError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+    with server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running(services.Postgres) as server:
+        yield server
+
+
+@pytest.fixture
+def own_postgres():
+    """A server that the test may stop."""
+    with running(services.Postgres) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """An empty database."""
+    yield (url := postgres.new_database())
+    postgres.drop_database(url)
+
+
+@pytest.fixture(scope="module")
+def temporal():
+    """The address of a Temporal server."""
+    with running(services.Temporal) as server:
+        yield server.address
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def new_store(request, tmp_path):
+    if request.param == "postgres":
+        return PostgresStore(request.getfixturevalue("postgres_url"))
+    return MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "store.db")
+
+
+@pytest.fixture
+async def store(new_store):
+    yield new_store
+    await new_store.aclose()

@@ -16,7 +16,9 @@ from agent_fsm.core.errors import AgentError, ConfigurationError, StoreError
 from agent_fsm.models.providers import PROVIDERS
 from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.archive import Archive
+from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.base import Store
+from agent_fsm.stores.postgres import PostgresStore
 from agent_fsm.stores.sqlite import SQLiteStore
 
 Access = Literal["read", "write", "create"]
@@ -89,9 +91,8 @@ def open_store(location: str | None, access: Access) -> Store:
         from platformdirs import user_data_path
 
         location = str(user_data_path("agent-fsm", appauthor=False) / "conversations.db")
-    scheme, is_url, _ = location.partition("://")
-    if is_url:  # The rest may hold a password.
-        raise ConfigurationError(f"A store is the path of a SQLite file, not a {scheme}:// URL.")
+    if "://" in location or "password=" in location:  # Neither is a path, and an error must not quote them as one.
+        return PostgresStore(location, read_only=access == "read")
     store = SQLiteStore(location, read_only=access == "read")
     if access != "create" and not store.path.exists():
         raise StoreError(f"There is no store at {store.path}. `agent-fsm chat --conversation ID` starts one.")
@@ -102,3 +103,18 @@ def open_store(location: str | None, access: Access) -> Store:
 async def open_archive(location: str | None, access: Access) -> AsyncIterator[Archive]:
     async with aclosing(open_store(location, access)) as store:
         yield Archive(store)
+
+
+def open_host(agent: Agent[Any], store: str | None, temporal: str | None) -> AgentHost[Any]:
+    """A host on the store that is named, or else in memory. With `temporal`, its turns run on workers."""
+    if temporal is not None:
+        from agent_fsm.integrations.temporal import TemporalHost
+
+        return TemporalHost(agent, store=open_postgres(store), temporal=temporal)
+    return AgentHost(agent, store=None if named_store(store) is None else open_store(store, "create"))
+
+
+def open_postgres(location: str | None) -> PostgresStore:
+    if named_store(location) is None or not isinstance(store := open_store(location, "create"), PostgresStore):
+        raise ConfigurationError("--temporal needs Postgres. Name it with --store or AGENT_FSM_STORE: postgresql://...")
+    return store

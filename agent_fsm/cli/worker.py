@@ -1,0 +1,32 @@
+"""`agent-fsm worker`."""
+
+import asyncio
+import logging
+import signal
+import sys
+
+from agent_fsm.cli.loading import load_agent, open_postgres
+from agent_fsm.cli.terminal import Screen
+
+
+def run_worker(target: str, temporal: str, store: str | None) -> None:
+    """Run the turns that Temporal hands out, until SIGINT or SIGTERM."""
+    from agent_fsm.integrations.temporal import TemporalWorker
+
+    worker = TemporalWorker(load_agent(target), store=open_postgres(store), temporal=temporal)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # Unless the agent's module has done so.
+    screen = Screen(sys.stderr)
+
+    async def work() -> None:
+        loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), (signal.SIGINT, signal.SIGTERM)
+        async with worker:
+            for number in signals:
+                loop.add_signal_handler(number, stop.set)
+            screen.say(f"Working for {target}. Ctrl-C stops.")
+            await stop.wait()
+            for number in signals:
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
+            screen.say("Finishing the turns that are running. Ctrl-C again leaves them to another worker.")
+
+    asyncio.run(work())
