@@ -1,9 +1,11 @@
 """What the two wire formats share: building a request, and one attempt at it under an idle deadline."""
 
 import asyncio
+import gc
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic_core import from_json
@@ -52,6 +54,7 @@ class RemoteModel(ABC):
         self.endpoint = Endpoint(base_url, api_key, client)
         self.origin = self.endpoint.url + self._path
         self._refused: frozenset[str] = frozenset()
+        self._has_connected = False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, base_url={self.endpoint.url!r})"
@@ -105,15 +108,15 @@ class RemoteModel(ABC):
         return {part for part in offered if part in self._optional and re.search(self._optional[part], words)}
 
     async def _attempt(self, body: bytes, reader: Reader) -> Completion:
-        import agent_fsm.models.sdk as sdk
-
+        sdk = _sdk()
         pool = await Pool.current()
         client = self.endpoint.ready_client or await pool.client(self.endpoint, self.endpoint.make_client)
         response = None
         cut: ModelError | None = None
         try:
             async with pool.slots, _IdleDeadline(self.idle_timeout) as deadline:
-                response = await sdk.post(client, self._path, self.name, body)
+                response = await sdk.post(client, self._path, self.name, body, may_be_stale=self._has_connected)
+                self._has_connected = True
                 chunks = sdk.chunks(response)
                 try:
                     size = 0
@@ -207,6 +210,20 @@ class RemoteModel(ABC):
             for call in message.tool_calls
         ]
         return self._assistant(message, calls, (message.echo or {}) if ours and echoing else {})
+
+
+@cache
+def _sdk() -> Any:
+    """Import the SDK with the collector paused: it would otherwise search its 100,000 new objects again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        from agent_fsm.models import sdk
+    finally:
+        if enabled:
+            gc.enable()
+            gc.collect(1)
+    return sdk
 
 
 class _IdleDeadline:

@@ -1,13 +1,16 @@
 """Everything that touches the OpenAI SDK. Importing it takes half a second, so that waits for the first call."""
 
+import errno
 import os
 import ssl
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import quote
 
+import aiohttp
 import httpx2
 import openai
 
@@ -18,6 +21,7 @@ from agent_fsm.models.faults import Complaint
 MAX_ERROR_BYTES = 2**20
 # Many servers drop a connection after five idle seconds. Letting go sooner avoids sending on one as it closes.
 _LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=4)
+_STALE_SECONDS = 0.15
 _HEADERS = {"Accept": "text/event-stream, application/json", "Content-Type": "application/json"}
 _NETWORK_PACKAGES = ("httpx2", "httpx", "httpcore2", "aiohttp")
 
@@ -84,14 +88,39 @@ async def _cap_error_body(response: httpx2.Response) -> None:
         response.stream = _Capped(response.stream)
 
 
-async def post(client: openai.AsyncOpenAI, path: str, model: str, body: bytes) -> httpx2.Response:
+async def post(
+    client: openai.AsyncOpenAI, path: str, model: str, body: bytes, *, may_be_stale: bool
+) -> httpx2.Response:
     options: Any = {"max_retries": 0, "security": {"bearer_auth": True}}
     if isinstance(client, Client):
         path, options = client.root + path, client.options  # A whole URL saves the SDK two parses.
     elif isinstance(client, openai.AsyncAzureOpenAI) and path != "/responses":
         # The SDK finds the deployment in a body that it serialises itself, and ours is already bytes.
         path = path if "/deployments" in client.base_url.path else f"/deployments/{quote(model, safe='')}{path}"
-    return await client.post(path, cast_to=httpx2.Response, content=body, stream=True, options=options)
+    # llama.cpp promises keep-alive and then hangs up, so a call that follows at once is written to a dead connection.
+    for last_try in (False, False, True):
+        sent = time.monotonic()
+        try:
+            return await client.post(path, cast_to=httpx2.Response, content=body, stream=True, options=options)
+        except openai.APIConnectionError as error:
+            at_once = time.monotonic() - sent < _STALE_SECONDS
+            if last_try or not (may_be_stale and at_once and any(map(_is_hang_up, _causes(error)))):
+                raise
+    raise AssertionError("the last try returns or raises")
+
+
+def _is_hang_up(error: BaseException) -> bool:
+    reset = isinstance(error, OSError) and error.errno in (errno.ECONNRESET, errno.EPIPE)
+    return reset or isinstance(error, ConnectionResetError | aiohttp.ServerDisconnectedError)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+        if isinstance(cause, OSError) and cause.errno:
+            break
+    return causes
 
 
 def chunks(response: httpx2.Response) -> Any:
@@ -114,11 +143,7 @@ def complaint(error: Exception) -> Complaint | None:
 
 
 def connection_error(error: Exception, *, answered: bool) -> ModelError:
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-        if isinstance(cause, OSError):
-            break
+    causes = _causes(error)
     reason = next((str(cause) for cause in reversed(causes) if str(cause)), type(error).__name__)
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         return ModelError(f"Its certificate was refused: {reason}. To trust a private authority, set SSL_CERT_FILE.")

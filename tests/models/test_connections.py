@@ -50,6 +50,15 @@ async def test_a_connection_that_the_server_closed_while_idle_is_replaced(notice
     assert len(server.requests) == 2
 
 
+async def test_a_server_that_promises_keep_alive_and_hangs_up_costs_no_attempt():
+    with WireServer(answer("Hi")) as server:
+        model = OpenAIChat("m", base_url=server.url)
+        for _ in range(10):
+            assert (await ask(model)).message.text == "Hi"
+            server.drop_connections()
+    assert len(server.requests) == 10
+
+
 async def test_a_dead_server_is_named_in_one_line():
     with WireServer() as server:
         model = OpenAIChat("m", base_url=server.url)
