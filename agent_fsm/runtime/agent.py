@@ -50,6 +50,8 @@ class Agent(Generic[Output]):
     model: Model | str
     """A Model, or a string such as "openai:gpt-5-mini", "ollama:qwen3" or "local"."""
     _: KW_ONLY
+    name: str = ""
+    """What traces call it."""
     instructions: Instructions = ""
     tools: Sequence[Callable[..., Any] | ToolSource] = ()
     output_type: type[Output] | None = None

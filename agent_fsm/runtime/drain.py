@@ -16,7 +16,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, CallbackError, MachineClosedError, StoreError, UnknownConversationError
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import bind_ids, log
-from agent_fsm.runtime import user_code
+from agent_fsm.runtime import tracing, user_code
 from agent_fsm.runtime.context import Context
 from agent_fsm.runtime.executor import execute
 from agent_fsm.runtime.hooks import Hooks
@@ -146,7 +146,7 @@ class Drain:
             if await self.persist(take) and (turn := conversation.turn) and turn.owner == owner:
                 hooks = sent.hooks if (sent := self.sent.get(message_id)) else ()
                 self._run = run = Run(worker, turn, hooks)
-                await execute(run, has_live_objects=bool(hooks))
+                await tracing.tracer.turn(run, execute(run, has_live_objects=bool(hooks)))
                 await self._hand_over(run)
         finally:
             if slots:

@@ -11,7 +11,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, ConflictError, StoreError, UnknownConversationError
 from agent_fsm.core.events import Event, stamp
 from agent_fsm.runtime.clock import Clock
-from agent_fsm.stores.base import Store
+from agent_fsm.stores.base import Store, Write
 
 Decide: TypeAlias = Callable[[Conversation], Sequence[Event]]
 """Which events to append, given all that has happened. It runs again if another process got in first."""
@@ -151,7 +151,9 @@ async def _outlast(write: asyncio.Future[None]) -> asyncio.CancelledError | None
     with anyio.CancelScope(shield=True):
         while not write.done():
             try:
-                await asyncio.wait([write])
+                await (write if isinstance(write, Write) else asyncio.wait([write]))
             except asyncio.CancelledError as error:
                 interruption = error
+            except StoreError:
+                break
     return interruption

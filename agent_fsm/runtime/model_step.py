@@ -20,7 +20,7 @@ from agent_fsm.core.errors import (
 from agent_fsm.core.messages import AssistantMessage, well_formed
 from agent_fsm.log import log
 from agent_fsm.models.base import Completion, Model, Request, Schema
-from agent_fsm.runtime import flow
+from agent_fsm.runtime import flow, tracing
 from agent_fsm.runtime.data import describe
 from agent_fsm.runtime.ids import new_call_id
 from agent_fsm.runtime.memory import Summary, estimate_tokens, recall
@@ -75,7 +75,7 @@ async def call_model(run: Run) -> None:
     attempt = _Attempt(run, model)
     run.unsaved = attempt.interrupted
     try:
-        completion = await model.complete(request, attempt)
+        completion = await tracing.tracer.model(run, model, request, model.complete(request, attempt))
     except ModelError as error:
         run.unsaved = None
         await _failed(run, attempt, error, first)

@@ -51,6 +51,10 @@ class Run:
         self.agent, self.tools = self.worker.agent, None
         self.role = self.agent._role(visit.state if visit else None)
 
+    @property
+    def told_to_stop(self) -> bool:
+        return self.turn.cancel_reason is not None or self.scope.cancel_called
+
     def check(self) -> None:
         """Raise if the turn has been told to stop."""
         if self.turn.cancel_reason is not None:
@@ -75,7 +79,12 @@ class Run:
 
     async def begin(self, *events: Event) -> None:
         """Append what is about to happen, unless the turn has been told to stop."""
-        await self.decide(lambda _: self.check() or events)  # type: ignore[func-returns-value]
+
+        def checked(_: Conversation) -> Sequence[Event]:
+            self.check()
+            return events
+
+        await self.decide(checked)
 
     async def end(self, error: AgentError | None, last: Sequence[Event] = ()) -> None:
         """Give the turn its outcome, after some last events. A cancel that has been accepted always wins."""

@@ -7,6 +7,7 @@ from agent_fsm.core.errors import Failure, ModelError
 from agent_fsm.core.messages import Message, UserMessage, well_formed
 from agent_fsm.models.base import Model, Request
 from agent_fsm.models.providers import resolve_model
+from agent_fsm.runtime import tracing
 from agent_fsm.runtime.memory import Summary, clip, estimate_tokens, recall
 from agent_fsm.runtime.run import Run
 
@@ -39,9 +40,10 @@ async def summarise(run: Run, policy: Summary, model: Model) -> bool:
         lines += (exchange := list(_lines(transcript.exchange(upto))))
         size, upto = size + sum(map(len, exchange)), upto + 1
     writer = resolve_model(policy.model) if policy.model else model
+    request = Request(_INSTRUCTIONS, [UserMessage("\n\n".join(lines))])
     event: ev.Event
     try:
-        completion = await writer.complete(Request(_INSTRUCTIONS, [UserMessage("\n\n".join(lines))]), _Unheard())
+        completion = await tracing.tracer.model(run, writer, request, writer.complete(request, _Unheard()))
         if not (text := completion.message.text.strip()):
             raise ModelError("The summary was empty.")
         event = ev.HistorySummarised(well_formed(text), upto, completion.usage, message_id=run.turn.id)

@@ -14,7 +14,7 @@ from agent_fsm.core.errors import AgentError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
 from agent_fsm.core.turn import Call
-from agent_fsm.runtime import flow, user_code
+from agent_fsm.runtime import flow, tracing, user_code
 from agent_fsm.runtime.data import describe, read_back
 from agent_fsm.runtime.invocation import run_call
 from agent_fsm.runtime.roles import Toolset
@@ -111,20 +111,24 @@ async def _run_all(run: Run, cleared: list[_Cleared]) -> list[ev.ApprovalRequest
     errors: list[Exception] = []
 
     async def lane(calls: Iterator[_Cleared]) -> None:
-        # An error starts no more calls, but those that are running get to finish and be recorded.
-        while not (errors or requests) and (item := next(calls, None)):
-            try:
-                await run.begin(
-                    ev.ToolStarted(item.call.id, item.call.name, item.call.arguments, message_id=run.turn.id)
-                )
-                events = await run_call(run, item.tool, item.call, item.arguments, item.note)
-                if isinstance(finished := events[-1], ev.ToolFinished):
-                    await run.record(*events)
-                    await run.hook("after_tool", finished.result, item.call.id)
-                else:
-                    requests.extend(event for event in events if isinstance(event, ev.ApprovalRequested))
-            except Exception as error:
-                errors.append(error)
+        finished: list[ev.Event] = []
+        try:
+            # An error starts no more calls, but those that are running get to finish and be recorded.
+            while not (errors or requests) and (item := next(calls, None)):
+                await _start(run, item.call, finished)
+                running = run_call(run, item.tool, item.call, item.arguments, item.note)
+                finished = await tracing.tracer.tool(run, item.call, running)
+                if not isinstance(last := finished[-1], ev.ToolFinished):
+                    requests.extend(event for event in finished if isinstance(event, ev.ApprovalRequested))
+                    return
+                if run.listeners("after_tool"):
+                    await run.record(*finished)
+                    finished = []
+                    await run.hook("after_tool", last.result, item.call.id)
+            if finished:
+                await run.record(*finished)
+        except Exception as error:
+            errors.append(error)
 
     calls = iter(cleared)
     lanes = min(run.turn.overrides.tool_concurrency or run.agent.tool_concurrency, len(cleared))
@@ -137,6 +141,21 @@ async def _run_all(run: Run, cleared: list[_Cleared]) -> list[ev.ApprovalRequest
     if errors:
         raise errors[0]
     return requests
+
+
+async def _start(run: Run, call: ToolCall, finished: list[ev.Event]) -> None:
+    """Record a call as started, in one write with the result that has just landed, which is kept regardless."""
+    started = ev.ToolStarted(call.id, call.name, call.arguments, message_id=run.turn.id)
+    go = False
+
+    def start(_: Conversation) -> list[ev.Event]:
+        nonlocal go
+        go = not run.told_to_stop
+        return [*finished, started] if go else finished
+
+    await run.decide(start)
+    if not go:
+        run.check()
 
 
 def _pause(run: Run, conversation: Conversation, requests: list[ev.ApprovalRequested]) -> list[ev.Event]:

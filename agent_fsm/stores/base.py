@@ -1,5 +1,6 @@
 """The Store protocol, and the policy for who may run a stored conversation's turn."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -68,6 +69,13 @@ class Notice:
 
 Listener: TypeAlias = Callable[[Notice | None], None]
 """Called on the event loop. None means that notices may have been missed."""
+
+
+class Write(asyncio.Future[Any]):
+    """Work that goes on whatever becomes of the task that awaits it. That task meets its cancellation afterwards."""
+
+    def cancel(self, msg: object = None) -> bool:
+        return False
 
 
 class Ownership(Protocol):

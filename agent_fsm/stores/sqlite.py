@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from agent_fsm.core.errors import ConflictError, StoreError
 from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores import codec
-from agent_fsm.stores.base import ConversationInfo, Listener, Query, info_changes
+from agent_fsm.stores.base import ConversationInfo, Listener, Query, Write, info_changes
 from agent_fsm.stores.file_locks import FileLocks
 from agent_fsm.stores.sqlite_file import SQLiteFile
 
@@ -93,7 +93,7 @@ class SQLiteStore:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=[self._jobs], name="agent_fsm sqlite", daemon=True).start()
-        future = asyncio.get_running_loop().create_future()
+        future = Write() if writes else asyncio.Future()
         self._jobs.put(_Job(work, writes, future))
         return future
 

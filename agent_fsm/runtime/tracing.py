@@ -1,0 +1,25 @@
+"""The three places where a tracer may wrap a turn's work. Until one is installed, they do nothing."""
+
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+from agent_fsm.core.events import Event
+from agent_fsm.core.messages import ToolCall
+from agent_fsm.models.base import Completion, Model, Request
+
+if TYPE_CHECKING:
+    from agent_fsm.runtime.run import Run
+
+
+class Tracer:
+    def turn(self, run: "Run", work: Awaitable[None]) -> Awaitable[None]:
+        return work
+
+    def model(self, run: "Run", model: Model, request: Request, work: Awaitable[Completion]) -> Awaitable[Completion]:
+        return work
+
+    def tool(self, run: "Run", call: ToolCall, work: Awaitable[list[Event]]) -> Awaitable[list[Event]]:
+        return work
+
+
+tracer = Tracer()

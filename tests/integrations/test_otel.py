@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode
+
+from agent_fsm import Agent, ChatAgentStateMachine, ModelError, OpenAIChat, ToolError, tool
+from agent_fsm.integrations.otel import instrument, uninstrument
+from agent_fsm.testing import call
+from tests.support import QUICK, agent_for, machine_for
+from tests.wire_server import WireServer, answer, plain, tool_calls
+
+
+@pytest.fixture
+def traced():
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    instrument(provider)
+    yield provider, exporter.get_finished_spans
+    uninstrument()
+
+
+async def converse(provider):
+    tracer = provider.get_tracer("app")
+
+    def look(city: str):
+        with tracer.start_as_current_span("query"):
+            return "PRIVATE result"
+
+    def refuse():
+        raise ToolError("PRIVATE refusal")
+
+    replies = (
+        plain(500, "PRIVATE error"),
+        tool_calls(("look", '{"city": "PRIVATE"}'), ("refuse", "{}")),
+        answer("PRIVATE"),
+    )
+    with WireServer(*replies) as server, tracer.start_as_current_span("request"):
+        model = OpenAIChat("m", base_url=server.url)
+        agent = Agent(model, name="guide", instructions="PRIVATE", tools=[look, refuse], retry=QUICK)
+        await (machine := ChatAgentStateMachine(agent)).process_message("PRIVATE question")
+    return machine
+
+
+async def test_spans_nest_under_the_callers_with_usage_errors_and_state_changes_and_no_content(traced):
+    provider, spans = traced
+    machine = await converse(provider)
+    names = {span.context.span_id: span.name for span in spans()}
+    assert [(s.name, s.parent and names[s.parent.span_id], s.attributes.get("error.type")) for s in spans()] == [
+        ("chat m", "invoke_agent guide", "TransientModelError"),
+        ("chat m", "invoke_agent guide", None),
+        ("query", "execute_tool look", None),
+        ("execute_tool look", "invoke_agent guide", None),
+        ("execute_tool refuse", "invoke_agent guide", "ToolError"),
+        ("chat m", "invoke_agent guide", None),
+        ("invoke_agent guide", "request", None),
+        ("request", None, None),
+    ]
+    chat, turn = spans()[-3:-1]
+    assert (chat.kind, chat.attributes["gen_ai.provider.name"], chat.attributes["server.address"]) == (
+        SpanKind.CLIENT,
+        "openai",
+        "127.0.0.1",
+    )
+    assert [span.attributes["gen_ai.usage.input_tokens"] for span in (chat, turn)] == [10, 20]
+    assert turn.attributes["gen_ai.conversation.id"] == machine.id
+    assert [event.attributes["trigger"] for event in turn.events] == ["enqueue", "dequeue", "fail", "retry", "finish"]
+    assert not any("PRIVATE" in span.to_json() for span in spans())
+
+
+async def test_content_is_there_when_asked_for(traced):
+    provider, spans = traced
+    instrument(provider, content=True)
+    await converse(provider)
+    messages = json.loads(spans()[-3].attributes["gen_ai.input.messages"])
+    assert [part["type"] for m in messages for part in m["parts"]] == [
+        "text",
+        *["tool_call"] * 2,
+        *["tool_call_response"] * 2,
+    ]
+    assert spans()[3].attributes["gen_ai.tool.call.result"] == "PRIVATE result"
+
+
+async def test_a_failed_turn_is_an_error_and_a_paused_one_counts_its_tokens_once(traced):
+    _, spans = traced
+    machine = machine_for(ModelError("no"), call("pay"), "ok", tools=[tool(lambda: 0, name="pay", needs_approval=True)])
+    with pytest.raises(ModelError):
+        await machine.process_message("a")
+    await machine.approve((await machine.process_message("b")).pending_approvals[0].id)
+    turns = [span for span in spans() if span.name == "invoke_agent"]
+    assert [span.attributes["agent_fsm.status"] for span in turns] == ["failed", "paused", "answered"]
+    assert [span.status.status_code for span in turns] == [StatusCode.ERROR, StatusCode.UNSET, StatusCode.UNSET]
+    assert sum(span.attributes["gen_ai.usage.input_tokens"] for span in turns[1:]) == machine.usage.input_tokens
+
+
+async def test_an_agent_used_as_a_tool_nests_under_the_call_and_nothing_is_traced_once_off(traced):
+    _, spans = traced
+    expert = agent_for("Found.", name="expert").as_tool("ask", "Ask.")
+    machine = machine_for(call("ask", task="x"), "ok", "ok", tools=[expert])
+    await machine.process_message("go")
+    by_name = {span.name: span for span in spans()}
+    assert by_name["invoke_agent expert"].parent.span_id == by_name["execute_tool ask"].context.span_id
+    count = len(spans())
+    uninstrument()
+    await machine.process_message("again")
+    assert len(spans()) == count
