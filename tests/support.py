@@ -4,9 +4,8 @@ import asyncio
 
 from agent_fsm import Agent, ChatAgentStateMachine, RetryPolicy, events
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.lifecycle import LIFECYCLE
-from agent_fsm.core.transcript import history_fault
 from agent_fsm.testing import ScriptedModel
+from agent_fsm.testing.guarantees import broken_guarantees
 
 QUICK = RetryPolicy(first_wait=0.001)
 
@@ -60,25 +59,5 @@ async def journal(machine, kind=events.Event):
 
 
 def assert_sound(journal):
-    """The guarantees that can be read off the journal of a conversation that has come to rest."""
-    assert [event.seq for event in journal] == list(range(1, len(journal) + 1))
-    conversation = Conversation.replay(journal)
-    state = "Ready"
-    for change in conversation.changes:
-        if change.chart == "lifecycle":
-            assert change.source == state
-            state = LIFECYCLE.fire(state, change.trigger)
-            assert change.target == state
-    assert state == "Ready"
-    accepted = [event.message_id for event in journal if isinstance(event, events.MessageAccepted)]
-    ended = [event.message_id for event in journal if isinstance(event, events.TurnEnded)]
-    assert sorted(accepted) == sorted(ended) == sorted(set(ended))
-    assert history_fault(conversation.transcript.messages) is None
-    finished = set()
-    for event in journal:
-        if isinstance(event, events.ToolStarted):
-            assert event.call_id not in finished
-        elif isinstance(event, events.ToolFinished):
-            assert event.result.call_id not in finished
-            finished.add(event.result.call_id)
-    return conversation
+    assert list(broken_guarantees(journal)) == []
+    return Conversation.replay(journal)

@@ -2,5 +2,6 @@
 
 from agent_fsm.testing.clock import FakeClock
 from agent_fsm.testing.scripted import ScriptedModel, ScriptError, call
+from agent_fsm.testing.sweep import SweepError, fault_sweep
 
-__all__ = ["FakeClock", "ScriptError", "ScriptedModel", "call"]
+__all__ = ["FakeClock", "ScriptError", "ScriptedModel", "SweepError", "call", "fault_sweep"]

@@ -1,0 +1,90 @@
+from datetime import timedelta
+
+import pytest
+
+from agent_fsm import Agent, Context, State, Transition, Workflow, events, tool
+from agent_fsm.testing import SweepError, call, fault_sweep
+from agent_fsm.testing.guarantees import broken_guarantees
+from tests.support import journal, machine_for
+
+REPLIES = {"Pay 5": [call("charge", amount=5), "Paid."]}
+
+
+def shop(**settings):
+    @tool(**settings)
+    async def charge(amount: int, context: Context[list]):
+        context.deps.append(amount)
+
+    return lambda model: Agent(model, tools=[charge], deps=[])
+
+
+def charged_at_most_once(machine):
+    assert len(machine.agent.deps) <= 1, f"charged {machine.agent.deps}"
+
+
+@pytest.mark.parametrize("needs_approval", [False, True])
+async def test_a_sound_agent_passes_every_fault_at_every_point(needs_approval):
+    endings = set()
+
+    def invariant(machine):
+        charged_at_most_once(machine)
+        endings.add(tuple(message.text.split(":")[0] for message in machine.history))
+
+    assert await fault_sweep(shop(needs_approval=needs_approval), ["Pay 5"], REPLIES, invariant) >= 29
+    assert endings >= {
+        (),
+        ("Pay 5",),
+        ("Pay 5", "", "null", "Paid."),
+        ("Pay 5", "", "Outcome unknown", "Paid."),
+        ("Pay 5", "", "null", "Paid.", "One more thing.", "OK."),
+    }
+
+
+async def test_a_tool_wrongly_marked_idempotent_is_caught_with_a_timeline():
+    with pytest.raises(SweepError) as caught:
+        await fault_sweep(shop(idempotent=True), ["Pay 5"], REPLIES, charged_at_most_once)
+    headline, _, *timeline = str(caught.value).splitlines()
+    assert "a crash before event 7 (ToolFinished)" in headline and "charged [5, 5]" in headline
+    marker = next(index for index, line in enumerate(timeline) if line.startswith(">>>>"))
+    assert [timeline[marker + offset].split()[1] for offset in (-1, 1, 2)] == [
+        "ToolStarted",
+        "TurnResumed",
+        "ToolStarted",
+    ]
+
+
+async def test_steps_may_fire_moves_and_let_time_pass_and_agents_may_be_tools():
+    workflow = Workflow(
+        [State("Open"), State("Waiting"), State("Done", final=True)],
+        [Transition("wait", "Open", "Waiting", by="app"), Transition("expire", "Waiting", "Done", after=60)],
+    )
+
+    def make(model):
+        clerk = shop(needs_approval=True)(model)
+        return Agent(model, tools=[clerk.as_tool("clerk", "Pays.")], workflow=workflow, deps=clerk.deps)
+
+    states = set()
+    steps = ["Go", lambda machine: machine.fire("wait"), timedelta(hours=1)]
+    replies = {"Go": [call("clerk", task="Pay 5")], **REPLIES}
+    await fault_sweep(make, steps, replies, lambda m: charged_at_most_once(m) or states.add(m.workflow_state))
+    assert "Done" in states
+
+
+async def test_a_script_that_fails_without_any_fault_is_reported_as_such():
+    with pytest.raises(SweepError, match="With no fault: A step raised IllegalTransitionError"):
+        await fault_sweep(shop(), [lambda machine: machine.fire("nothing")], {})
+    with pytest.raises(SweepError, match="With no fault: The invariant returned False"):
+        await fault_sweep(shop(), ["Hi"], {}, lambda machine: False)
+
+
+async def test_a_journal_that_breaks_a_guarantee_is_found_out():
+    machine = machine_for(call("missing"), "ok")
+    await machine.process_message("go")
+    whole = await journal(machine)
+    cut = whole[: 1 + next(i for i, event in enumerate(whole) if isinstance(event, events.ModelResponded))]
+    assert list(broken_guarantees(whole)) == []
+    assert [problem.split()[-2:] for problem in broken_guarantees(cut)] == [
+        ["in", "Processing."],
+        ["0", "outcomes."],
+        ["no", "result."],
+    ]
