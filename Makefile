@@ -1,0 +1,37 @@
+# Each target makes the environment that it needs, in .venv. Python 3.11+ and make are all that it takes.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test diagrams drill bench
+
+demo: $(VENV)/.demo
+	@$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)")
+
+test: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+diagrams: $(VENV)/.dev
+	$(BIN)/python diagrams/generate.py
+
+drill: $(VENV)/.dev
+	$(BIN)/python benchmarks/drill.py
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/scale.py
+
+$(VENV)/.demo: EXTRAS = local,diagrams
+$(VENV)/.dev: EXTRAS = dev
+$(VENV)/.demo $(VENV)/.dev: pyproject.toml | $(BIN)/python
+	@echo "Installing agent_fsm[$(EXTRAS)] in $(VENV)"
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	@$(BIN)/python -m compileall -q agent_fsm
+	@touch $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)

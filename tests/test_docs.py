@@ -1,0 +1,67 @@
+"""The code in the docs runs: a page's blocks in order, in one namespace, against a loopback model server."""
+
+import ast
+import asyncio
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import agent_fsm
+from tests.wire_server import WireServer, answer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    """Each block, padded so that a traceback gives its line in the page."""
+    text = page.read_text(encoding="utf-8")
+    found = re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in found]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    with WireServer(answer("Hello", " there.")) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "test")
+        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+        command = [sys.executable, "-m", "tests.test_docs", page]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
+
+
+def test_the_reference_names_every_event_and_error_and_the_readme_every_page():
+    reference, readme = (ROOT / "docs/reference.md").read_text(encoding="utf-8"), PAGES[0].read_text(encoding="utf-8")
+    for module, base in [(agent_fsm.events, agent_fsm.Event), (agent_fsm.errors, agent_fsm.AgentError)]:
+        names = [name for name, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)]
+        assert [name for name in names if f"`{name}`" not in reference] == []
+    assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_every_public_name_has_a_docstring():
+    public = {name: getattr(agent_fsm, name) for name in agent_fsm.__all__ if name != "Message"}
+    assert [name for name, thing in public.items() if (thing.__doc__ or f"{name}(").startswith(f"{name}(")] == []
+
+
+if __name__ == "__main__":
+    with asyncio.Runner() as runner:
+        for block in blocks(Path(sys.argv[1])):
+            code = compile(block, sys.argv[1], "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if inspect.iscoroutine(running := eval(code, globals())):
+                runner.run(running)
