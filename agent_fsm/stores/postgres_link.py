@@ -36,6 +36,10 @@ _DEFAULTS = {
 }
 
 
+class OutageError(StoreError):
+    """The database went away, and stayed away for longer than a call waits."""
+
+
 class Link:
     """A few connections, made on demand.
 
@@ -69,8 +73,10 @@ class Link:
                 )
                 if gone:
                     await self.note_loss()
-                if not (gone and retry and self.identity and time.monotonic() < give_up):
+                if not (gone and retry and self.identity):
                     raise self.explain(error) from None
+                if time.monotonic() > give_up:
+                    raise OutageError(str(self.explain(error))) from None
             await asyncio.sleep(_PAUSE)
 
     async def _run(self, statement: str, values: Mapping[str, Any] | None) -> list[Any]:

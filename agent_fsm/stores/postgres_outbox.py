@@ -19,7 +19,7 @@ from agent_fsm.core.messages import well_formed
 from agent_fsm.stores import codec
 from agent_fsm.stores import postgres_sql as sql
 from agent_fsm.stores.base import Notice, info_changes
-from agent_fsm.stores.postgres_link import Link
+from agent_fsm.stores.postgres_link import Link, OutageError
 
 _BATCH_BYTES = 2**20
 _MAX_PAYLOAD = 7999
@@ -130,7 +130,8 @@ class Outbox:
         try:
             rows = await self._link.run(sql.APPEND, dict(zip(_Append._fields, columns, strict=True)))
         except StoreError as error:
-            self._fail(len(batch), str(error))
+            doubt = " The write may have been stored: send a message again with the same message_id."
+            self._fail(len(batch), f"{error}{doubt if isinstance(error, OutageError) else ''}")
             return
         for (append, future), (stored,) in zip(batch, rows, strict=True):
             self._appends.popleft()
