@@ -1,6 +1,6 @@
 """A shop's support chat: identify the customer, help, refund with approval, and escalate when that is overdue.
 
-python examples/support_bot.py --model openai:gpt-5-mini    # Sign in as ada@example.com with the PIN 4821.
+python examples/support_bot.py --model openai:gpt-5-mini    # Say: Sign in as ada@example.com, PIN 4821
 """
 
 import os
@@ -28,6 +28,11 @@ INSERT OR IGNORE INTO orders (id, email, item, price) VALUES (1001, 'ada@example
 class Case(BaseModel):
     email: str = ""  # Only `sign_in` writes it, so nothing that the model says can reach another customer's orders.
     failed_tries: int = 0
+    order: int | None = None
+
+
+class RefundRequest(BaseModel):
+    order: int
 
 
 ShopContext = Context[Path, Case]
@@ -94,14 +99,14 @@ WORKFLOW = Workflow(
     states=[
         State("Identify", instructions="Ask for an email and PIN.", tools=[sign_in], on_enter=create_sample_shop),
         State("Verified", instructions="Help the customer with their orders.", tools=[list_orders]),
-        State("Refunding", instructions="Refund the order, and say how it went.", tools=[list_orders, refund]),
+        State("Refunding", prompt=lambda context: f"Refund order {context.data.order}.", tools=[refund]),
         State("Escalated", run=open_ticket, final=True),
         State("Closed", instructions="Say goodbye.", final=True),
     ],
     transitions=[
         Transition("verify", "Identify", "Verified", by="auto", guard=signed_in),
         Transition("lock_out", "Identify", "Escalated", by="auto", guard=locked_out),
-        Transition("start_refund", "Verified", "Refunding", description="The customer wants a refund."),
+        Transition("start_refund", "Verified", "Refunding", payload=RefundRequest, description="Ask for a refund."),
         Transition("escalate", "Verified", "Escalated", description="The customer asks for a human."),
         Transition("close", "Verified", "Closed", description="The customer says goodbye."),
         Transition("settled", "Refunding", "Verified", by="auto"),

@@ -32,7 +32,7 @@ def rows(shop, query):
 
 
 def asks_refund(order):
-    return call("start_refund"), call("refund", order=order)
+    return call("start_refund", order=order), call("refund", order=order)
 
 
 async def test_a_refund_waits_for_approval_and_is_made_once(shop):

@@ -8,7 +8,7 @@ from tests.wire_server import WireServer, answer
 def test_each_is_checked_and_drawn_with_no_side_effect(tmp_path, name):
     shell, target = Shell(tmp_path), f"{example(name)[0]}:agent"
     assert "Every state can be reached" in shell.run("check", target).stdout
-    assert "stateDiagram" in shell.run("diagram", target).stdout
+    assert "flowchart" in shell.run("diagram", target).stdout
     assert list(tmp_path.iterdir()) == []
 
 
