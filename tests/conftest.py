@@ -41,7 +41,8 @@ def postgres_url(postgres):
 @pytest.fixture(scope="module")
 def temporal():
     """The address of a Temporal server."""
-    with running(services.Temporal) as server:
+    # Its limit on a workflow's history is low, so that ordinary tests pass through continue-as-new.
+    with running(lambda: services.Temporal("limit.historyCount.suggestContinueAsNew=100")) as server:
         yield server.address
 
 

@@ -118,15 +118,15 @@ def execute(url, statement):
 class Temporal(Server):
     """The development server, which keeps its state in memory."""
 
-    def __init__(self):
-        self.program = program("temporal")
+    def __init__(self, *settings):
+        self.program, self.settings = program("temporal"), ["frontend.enableServerVersionCheck=false", *settings]
         super().__init__()
         self.address = f"127.0.0.1:{self.port}"
         self.launch["env"] = {"HOME": str(self.folder), "TEMPORAL_VERSION_CHECK_DISABLED": "true"}
 
     def command(self):
-        quiet = ["--headless", "--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
-        return [self.program, "server", "start-dev", "--ip", "127.0.0.1", "--port", str(self.port), *quiet]
+        options = ["--headless", *(f"--dynamic-config-value={setting}" for setting in self.settings)]
+        return [self.program, "server", "start-dev", "--ip", "127.0.0.1", "--port", str(self.port), *options]
 
     def probe(self):
         return [self.program, "operator", "namespace", "describe", "-n", "default", "--address", self.address]

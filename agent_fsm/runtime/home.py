@@ -39,12 +39,15 @@ class Home:
         self.alarm = Alarm(self)
         self._chores: set[asyncio.Task[None]] = set()
 
+    def new_worker(self, id: str) -> Worker:
+        return Worker(id, self)
+
     async def open(self, id: str) -> Worker:
         """A conversation's worker, up to date with the store. This only reads."""
         if self.closed:
             raise MachineClosedError("The host is closed.")
         if (worker := self.workers.get(id)) is None:
-            worker = self.workers[id] = Worker(id, self)
+            worker = self.workers[id] = self.new_worker(id)
         await worker.refresh()
         if worker.stopped:  # It had been deleted, so the id is free again.
             return await self.open(id)

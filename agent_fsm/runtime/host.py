@@ -28,7 +28,7 @@ from agent_fsm.stores.memory import MemoryStore
 
 Output = TypeVar("Output", default=None)
 
-_UNFINISHED = Query(states=[state.value for state in AgentState if state not in {*IDLE_STATES, AgentState.CLOSED}])
+UNFINISHED = Query(states=[state.value for state in AgentState if state not in {*IDLE_STATES, AgentState.CLOSED}])
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +63,8 @@ class AgentHost(Generic[Output]):
         ownership: Who may run a turn, if not whoever holds the store's lock.
     """
 
+    _new_home: Callable[[Agent[Any], Store, Ownership, Clock, int], Home] = Home
+
     def __init__(
         self,
         agent: Agent[Output],
@@ -79,7 +81,7 @@ class AgentHost(Generic[Output]):
         self.store = MemoryStore() if store is None else store
         self.archive = Archive(self.store, clock)
         """Lists, exports, imports, forks and deletes the stored conversations."""
-        self._home = Home(agent, self.store, ownership or self.store.ownership(), clock, max_queue)
+        self._home = self._new_home(agent, self.store, ownership or self.store.ownership(), clock, max_queue)
         self._home.feed = self._feed = Feed()
         self._home.slots = anyio.Semaphore(max_turns, fast_acquire=True)
         self._recent: OrderedDict[str, Worker] = OrderedDict()
@@ -110,7 +112,7 @@ class AgentHost(Generic[Output]):
     async def recover(self) -> list[str]:
         """Finish the work that dead processes left, and return the ids of the conversations that had any."""
         await self._start()
-        ids = [info.id async for info in self.archive.scan(_UNFINISHED) if info.parent is None]
+        ids = [info.id async for info in self.archive.scan(UNFINISHED) if info.parent is None]
         taken = await asyncio.gather(*map(self._recover, ids))
         return [id for id, was_taken in zip(ids, taken, strict=True) if was_taken]
 

@@ -1,0 +1,13 @@
+"""Conversations on many machines. Temporal decides which worker runs a turn, and Postgres holds the journal.
+
+A client appends an input and nudges the conversation's workflow. For as long as the conversation owes work, that
+runs one activity for each turn, and a worker may take a turn only while Temporal vouches for its activity.
+"""
+
+from agent_fsm.extras import needs_extra
+
+with needs_extra("temporal"):
+    from agent_fsm.integrations.temporal.client import TemporalHost
+    from agent_fsm.integrations.temporal.worker import TemporalWorker
+
+__all__ = ["TemporalHost", "TemporalWorker"]

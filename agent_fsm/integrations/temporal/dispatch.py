@@ -1,0 +1,84 @@
+"""What clients and workers share: the connection to Temporal, and the names that a store's work goes by there."""
+
+import hashlib
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import AsyncActivityCancelledError, Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError
+
+from agent_fsm.core.errors import ConfigurationError, StoreError
+from agent_fsm.integrations.temporal.workflows import HEARTBEAT_TIMEOUT, ConversationWorkflow, SweepWorkflow
+from agent_fsm.runtime.alarm import Alarm
+from agent_fsm.stores.postgres import PostgresStore
+
+_TASK_TIMEOUT = timedelta(seconds=2)
+"""How long a frozen worker can sit on a step of a workflow."""
+
+
+class NoAlarm(Alarm):
+    """Deadlines are the workflow's timers."""
+
+    def expect(self, at: float) -> None:
+        pass
+
+
+class Dispatch:
+    client: Client
+    queue = ""
+    """The task queue is named after the store, so that no worker is given a conversation that it can't read."""
+
+    def __init__(self, store: PostgresStore, temporal: str | Client) -> None:
+        if not isinstance(store, PostgresStore):
+            raise ConfigurationError(f"Temporal needs store=PostgresStore(url), not a {type(store).__name__}.")
+        self._store, self._temporal = store, temporal
+
+    async def connect(self) -> None:
+        if not self.queue:
+            self.client = await _connect(self._temporal) if isinstance(self._temporal, str) else self._temporal
+            self.queue = f"agent-fsm-{await self._store.identity()}"
+
+    def workflow_id(self, id: str) -> str:
+        """A conversation's id can be longer than Temporal allows, so the digest is what tells them apart."""
+        return f"{self.queue}/{id[:60]}/{hashlib.sha256(id.encode()).hexdigest()[:32]}"
+
+    async def nudge(self, id: str) -> None:
+        """Have the conversation's workflow look at its journal, and start one if there is none."""
+        try:
+            await self._start(ConversationWorkflow.run, id, id=self.workflow_id(id), start_signal="nudge")
+        except RPCError as error:
+            raise StoreError(
+                f"Conversation {id!r} has work stored, but Temporal could not be told: {error.message}. "
+                "It will run once Temporal is back. It is safe to send a message again with the same message_id."
+            ) from error
+
+    async def keep_sweeping(self, seconds: float) -> None:
+        keep = WorkflowIDConflictPolicy.USE_EXISTING
+        try:
+            await self._start(SweepWorkflow.run, seconds, id=f"{self.queue}/sweeper", id_conflict_policy=keep)
+        except RPCError as error:
+            raise ConfigurationError(f"Temporal would not start a workflow: {error.message}") from error
+
+    async def vouches_for(self, task_token: bytes) -> bool:
+        """Whether an attempt at an activity is still the current one. Its worker may have slept since it began."""
+        try:
+            await self.client.get_async_activity_handle(task_token=task_token).heartbeat(rpc_timeout=HEARTBEAT_TIMEOUT)
+        except (RPCError, AsyncActivityCancelledError):
+            return False
+        return True
+
+    async def _start(self, run: Any, argument: object, **options: Any) -> None:
+        await self.client.start_workflow(run, argument, task_queue=self.queue, task_timeout=_TASK_TIMEOUT, **options)
+
+
+async def _connect(address: str) -> Client:
+    try:
+        settings = ClientConfig.load_client_connect_config(disable_file=True)
+        settings["target_host"] = address
+        return await Client.connect(**settings)
+    except (RuntimeError, ValueError) as error:
+        raise ConfigurationError(
+            f"Temporal can't be reached at {address!r}, which should be a host:port. {error}"
+        ) from error
