@@ -23,10 +23,15 @@ _TARGET = Argument(metavar="MODULE:AGENT", help="An Agent, such as bot:agent or 
 Id = Annotated[str, Argument(metavar="ID", help="The conversation.")]
 Store = Annotated[
     str | None,
-    Option(metavar="FILE", help="The SQLite store. Default: AGENT_FSM_STORE, or a file in your data folder."),
+    Option(metavar="FILE", help="A SQLite file or a Postgres URL. Default: AGENT_FSM_STORE, or your data folder."),
 ]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write here, not to standard output.")]
 Resume = Annotated[bool, Option("--resume", help="Keep unfinished work. By default the copy closes it as cancelled.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs a token.")]
+Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")]
+TokenFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Require the bearer token in this file. Default: AGENT_FSM_TOKEN.")
+]
 Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask first.")]
 
 
@@ -98,6 +103,59 @@ def check(
     from agent_fsm.cli.check import check
 
     raise typer.Exit(0 if check(target, store, migrate=migrate) else 1)
+
+
+@app.command()
+def serve(
+    target: Annotated[str, _TARGET],
+    store: Annotated[
+        str | None, Option(metavar="FILE", help="A SQLite file or a Postgres URL. Default: AGENT_FSM_STORE, or memory.")
+    ] = None,
+    temporal: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Have turns run by the workers of this Temporal server.")
+    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    token_file: TokenFile = None,
+) -> None:
+    """Serve an agent over HTTP, with the inspector.
+
+    SIGTERM or Ctrl-C finishes the messages that were accepted, then exits.
+    """
+    from agent_fsm.cli.serve import Address, serve
+
+    serve(target, store, temporal, Address(host, port, token_file))
+
+
+@app.command()
+def inspect(
+    target: Annotated[str | None, _TARGET] = None,
+    store: Store = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8001,
+    token_file: TokenFile = None,
+) -> None:
+    """Watch a store in the inspector, without writing to it.
+
+    Without an agent, the workflow chart shows only the moves that a conversation has made.
+    """
+    from agent_fsm.cli.serve import Address, inspect
+
+    inspect(target, store, Address(host, port, token_file))
+
+
+@app.command()
+def worker(
+    target: Annotated[str, _TARGET],
+    temporal: Annotated[str, Option(metavar="ADDRESS", help="The Temporal server, such as localhost:7233.")],
+    store: Annotated[
+        str | None, Option(metavar="URL", help="The store that all processes share. Default: AGENT_FSM_STORE.")
+    ] = None,
+) -> None:
+    """Run the turns that Temporal hands out."""
+    from agent_fsm.cli.worker import run_worker
+
+    run_worker(target, temporal, store)
 
 
 @stored.command("list")

@@ -1,0 +1,109 @@
+"""A conversation's events as server-sent events."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from pydantic import Field
+from pydantic_core import to_json
+from sse_starlette import EventSourceResponse
+from starlette.requests import Request
+from starlette.responses import Response
+
+from agent_fsm.core import events as ev
+from agent_fsm.core.errors import AgentError, ChartError, InputError
+from agent_fsm.core.messages import well_formed
+from agent_fsm.log import log
+from agent_fsm.runtime.host import AgentHost
+from agent_fsm.runtime.subscriptions import Subscription
+from agent_fsm.server import wire
+from agent_fsm.stores import codec
+from agent_fsm.stores.base import Notice, Store
+
+KEEP_ALIVE_SECONDS = 15
+
+_PAGE = 500
+_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
+
+
+class _Start(wire.Input):
+    after: int = Field(0, ge=0, lt=2**53)
+
+
+class Streams:
+    def __init__(self, store: Store, host: AgentHost[Any] | None) -> None:
+        self._store, self._host = store, host
+
+    async def events(self, request: Request) -> Response:
+        id, after = wire.conversation_id(request), wire.query(request, _Start).after
+        if last := request.headers.get("last-event-id"):  # A browser that reconnects sends both, and this is newer.
+            if not (last.isdecimal() and len(last) < 16):
+                raise InputError("Last-Event-ID must be the sequence number of an event.")
+            after = int(last)
+        frames = _frames(id, await self._subscribe(id, after))
+        return EventSourceResponse(frames, ping=KEEP_ALIVE_SECONDS, sep="\n", shutdown_grace_period=0.3)
+
+    async def _subscribe(self, id: str, after: int) -> Subscription[ev.Event] | AsyncGenerator[ev.Event, None]:
+        if self._host:
+            with suppress(ChartError):  # A conversation that the agent no longer fits can still be read.
+                return (await self._host.open(id)).subscribe(after, deltas=True)
+        known = await self._store.read(id, after - 1, 1) if after else ()
+        if after and not known:
+            raise InputError(f"Can't go on after event {after}: the conversation has no such event.")
+        return _follow(self._store, id, known[0] if known else None)
+
+
+async def _frames(id: str, source: Subscription[ev.Event] | AsyncGenerator[ev.Event, None]) -> AsyncIterator[bytes]:
+    yield b": open\n\n"  # Some proxies and browsers hold the headers back until there is a body.
+    async with aclosing(source) as events:
+        try:
+            async for event in events:
+                yield _frame(event)
+        except AgentError as error:  # The status has been sent. The client meets the cause when it reconnects.
+            log(logging.WARNING, "event_stream_ended", conversation_id=id, error=str(error))
+
+
+def _frame(event: ev.Event) -> bytes:
+    if isinstance(event, ev.Delta):
+        fields = {"message_id": event.message_id, "text": well_formed(event.text), "attempt": event.attempt}
+        data = to_json({"type": type(event).__name__, **fields})
+    else:
+        data = codec.encode(event)
+    if not data.isascii():  # These end no line in an event stream, but they do in Python's HTTP clients.
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return b"id: %d\ndata: %s\n\n" % (event.seq, data) if event.seq else b"data: %s\n\n" % data
+
+
+async def _follow(store: Store, id: str, last: ev.Event | None) -> AsyncGenerator[ev.Event, None]:
+    """What follows an event, from the store alone, until the conversation is deleted."""
+    news = asyncio.Event()
+    relayed: deque[tuple[int, ev.Delta]] = deque(maxlen=10_000)
+
+    def hear(notice: Notice | None) -> None:
+        if notice is None or notice.id == id:
+            news.set()
+            if notice and notice.delta:
+                relayed.append((notice.seq, notice.delta))
+
+    unwatch = await store.watch(hear)
+    try:
+        while True:
+            news.clear()
+            # The last event is read again, to tell that this is still the same conversation.
+            page = await store.read(id, last.seq - 1 if last else 0, _PAGE)
+            if last and not (page and page[0].time == last.time):
+                return
+            for last in page[1:] if last else page:  # noqa: B020
+                yield last
+            while last and relayed and relayed[0][0] <= last.seq:
+                seq, delta = relayed.popleft()
+                if seq == last.seq:
+                    yield delta
+            if len(page) < _PAGE:
+                await news.wait()
+    finally:
+        unwatch()
