@@ -19,6 +19,13 @@ Decide: TypeAlias = Callable[[Conversation], Sequence[Event]]
 _PAGE = 5000
 
 
+class _Lock(asyncio.Lock):
+    """The stock lock stays bound to the first loop that waits for it, and a machine outlives loops."""
+
+    def _get_loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+
 class Journal:
     """The folded conversation, kept in step with the store. It holds no events."""
 
@@ -27,7 +34,7 @@ class Journal:
     def __init__(self, id: str, store: Store, clock: Clock, publish: Callable[[Sequence[Event]], None]) -> None:
         self.id, self._store, self._clock, self._publish = id, store, clock, publish
         self.conversation = Conversation()
-        self._lock = anyio.Lock(fast_acquire=True)
+        self._lock = _Lock()
         self._writing = 0
         self._loaded = False
         """What the first read finds is the past, so it is not published."""

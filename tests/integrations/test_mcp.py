@@ -15,8 +15,7 @@ pytest.importorskip("mcp")
 
 from agent_fsm import Agent, AgentError, ChatAgentStateMachine, Status, ToolCall, TurnCancelledError
 from agent_fsm.core.errors import ConfigurationError
-from agent_fsm.integrations import mcp
-from agent_fsm.integrations.mcp import MCPServer
+from agent_fsm.integrations.mcp import MCPServer, link
 from agent_fsm.testing import ScriptedModel, call
 
 SCRIPT = Path(__file__).with_name("mcp_server.py")
@@ -411,7 +410,7 @@ async def test_a_server_that_exits_at_once_fails_the_turn_and_is_tried_again(pee
 
 
 async def test_a_server_that_never_answers_fails_the_turn_and_is_stopped(peer, monkeypatch):
-    monkeypatch.setattr(mcp, "START_SECONDS", 0.5)
+    monkeypatch.setattr(link, "START_SECONDS", 0.5)
     (peer.folder / "silent").touch()
     assert "did not answer in 0.5 seconds" in await failure(peer.client())
     assert peer.running() == []

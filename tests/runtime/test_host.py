@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from agent_fsm import AgentHost, AgentState, MemoryStore, ModelError, TurnCancelledError, errors, events, tool
+from agent_fsm import AgentHost, AgentState, MemoryStore, ModelError, SQLiteStore, TurnCancelledError, errors, events, tool
 from agent_fsm.runtime import drain
 from agent_fsm.testing import call
 from tests.support import Gate, agent_for, assert_sound, echo, texts, until
@@ -266,6 +266,16 @@ async def test_a_message_that_cannot_be_stored_is_not_accepted():
             await machine.submit("lost?")
         assert (machine.current_state, machine.queue_size) == ("Ready", 0)
         assert (await machine.process_message("again")).text == "re: again"
+
+
+def test_a_host_outlives_event_loops(tmp_path):
+    host = AgentHost(agent_for(echo, repeat=True), store=SQLiteStore(tmp_path / "store.db"))
+
+    async def crowd():
+        return texts(await asyncio.gather(*(say(host, "c", text) for text in "abc")))
+
+    assert asyncio.run(crowd()) == asyncio.run(crowd()) == ["re: a", "re: b", "re: c"]
+    asyncio.run(host.aclose())
 
 
 async def test_a_stored_conversation_can_begin_with_a_history(store):
