@@ -1,0 +1,62 @@
+// The side panel. The server draws each chart once, and this lights it for the moment being looked at.
+
+import { $, clipped, date, fill, h, json } from "./dom.js";
+
+// The only markup that the page takes in: the server's own drawing, in which names are already escaped.
+const policy = window.trustedTypes?.createPolicy("chart", { createHTML: (svg) => svg });
+const COUNT = / ?×\d+$/;
+const pictures = {};
+
+function load(name, chart) {
+  const svg = new DOMParser().parseFromString(policy?.createHTML(chart.svg) ?? chart.svg, "image/svg+xml").documentElement;
+  const states = chart.states.map((_, index) => svg.querySelector(`#state-${index}`));
+  const edges = chart.edges.map((_, index) => {
+    const group = svg.querySelector(`#edge-${index}`);
+    const label = [...group.querySelectorAll("text:not([font-style])")].at(-1);
+    return { group, label, words: label.textContent.replace(COUNT, "") };
+  });
+  svg.querySelectorAll("[id]").forEach((element) => element.removeAttribute("id"));
+  $(`#${name} div`).replaceChildren(svg);
+  // The browser's font is not the one that the server measured, so labels are placed again.
+  for (const node of states) {
+    const { x, width } = node.firstElementChild.getBBox();
+    node.querySelectorAll("text").forEach((line) => line.setAttribute("x", x + width / 2));
+  }
+  for (const { group } of edges) {
+    const lines = [...group.querySelectorAll("text")];
+    const left = Math.min(...lines.map((line) => line.getAttribute("x")));
+    lines.forEach((line) => line.setAttribute("x", left));
+  }
+  // Share the panel by height, and never blow a small chart up.
+  const { width, height } = svg.viewBox.baseVal;
+  Object.assign(svg.style, { maxWidth: `${width * 1.1}px`, maxHeight: `${height * 1.1}px` });
+  $(`#${name}`).style.flex = `1 1 ${height}px`;
+  return { source: chart.svg, states, edges };
+}
+
+function drawChart(name, chart) {
+  $(`#${name}`).hidden = !chart;
+  if (!chart) return;
+  if (pictures[name]?.source !== chart.svg) pictures[name] = load(name, chart);
+  const visited = new Set(chart.edges.filter((edge) => edge.count).flatMap((edge) => [edge.source, edge.target]));
+  pictures[name].states.forEach((node, index) => {
+    const state = chart.states[index];
+    node.setAttribute("class", `node ${state === chart.current ? "current" : visited.has(state) ? "visited" : ""}`);
+  });
+  pictures[name].edges.forEach(({ group, label, words }, index) => {
+    const { count } = chart.edges[index];
+    group.setAttribute("class", `edge ${count ? "taken" : ""} ${index === chart.last ? "last" : ""}`);
+    label.textContent = count ? `${words} ×${count}` : words;
+  });
+  $(`#${name}`).dataset.state = $(`#${name} h2 b`).textContent = chart.current;
+  $(`#${name} div`).ariaLabel = `The ${name} chart, at ${chart.current}. Visited: ${[...visited].join(", ") || "none"}.`;
+}
+
+export function drawCharts(view) {
+  drawChart("workflow", view.charts.workflow);
+  drawChart("lifecycle", view.charts.lifecycle);
+  const fields = Object.entries(view.workflow_data ?? {});
+  $("#data").hidden = !view.charts.workflow;
+  $("#data h2 b").textContent = view.deadline ? `${view.deadline.trigger} is due ${date(view.deadline.at)}` : "";
+  fill($("#data dl"), fields, () => fields.map(([name, value]) => h("div", h("dt", name), clipped("dd", json(value), 300))));
+}

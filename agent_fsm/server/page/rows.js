@@ -1,0 +1,109 @@
+// What the timeline shows for each kind of event.
+
+import { clipped, clock, count, date, duration, h, json, tokens, unmasked } from "./dom.js";
+
+const facts = (...parts) => h("span.facts", parts.filter(Boolean).join(" · "));
+const head = (title, ...rest) => h("div.head", h("b", title), ...rest);
+const text = (value) => value && clipped("div.text", value, 4000);
+const code = (value) => value && clipped("pre", unmasked(value));
+const failure = (error) => error && [text(`${error.kind}: ${error.message}`), code(error.partial_text)];
+const reasoning = (value) => value && h("details", h("summary", "Reasoning"), text(value));
+const tag = (name, words) => h(`span.tag.${name}`, words);
+const move = (e) => [h("span.node", e.source), h("span.arrow", e.trigger), h("span.node.target", e.target)];
+const note = (...words) => ["note", h("div.head", ...words)];
+
+/** The kind of row, which is its CSS classes, then its content. A "minor" row shows only when it is asked for. */
+const ROWS = {
+  MessageAccepted(e) {
+    if (e.move) {
+      const who = e.move.visit == null ? "Application" : "Deadline";
+      return ["workflow", head(who, "fires", h("code", e.move.trigger)), e.move.payload && code(json(e.move.payload))];
+    }
+    if (e.text == null) return ["workflow", head("Application", "starts the workflow")];
+    const about = facts(e.when_busy, e.images && count(e.images.length, "image"), e.metadata && json(e.metadata));
+    return ["user", head("User", about), text(e.text)];
+  },
+  ModelResponded({ message, model, seconds, usage }) {
+    const about = facts(model, duration(seconds), tokens(usage));
+    const cut = message.interrupted && tag("bad", "unfinished");
+    const calls = message.tool_calls.map((call) => h("code", { title: call.arguments.slice(0, 500) }, call.name));
+    const title = head("Agent", cut, calls.length && "calls", calls, about);
+    return ["agent", title, reasoning(message.reasoning), text(message.text)];
+  },
+  ModelFailed(e) {
+    const retry = e.retry_in != null && `retry in ${duration(e.retry_in)}`;
+    const next = e.fallback ? `falls back to ${e.fallback}` : retry;
+    const title = head("Model call failed", facts(e.model, `call ${e.attempt} of the turn`, next, tokens(e.usage)));
+    return [next ? "retry" : "failure", title, failure(e.error)];
+  },
+  ToolStarted(e, call) {
+    const title = head(e.name, !call.ToolFinished && tag("busy", "running"));
+    return [call.ToolFinished ? "tool minor" : "tool", title, h("div.card", code(e.arguments))];
+  },
+  ToolFinished({ result, seconds, usage }, call) {
+    const about = facts(seconds != null && duration(seconds), tokens(usage));
+    const title = head(result.name, result.is_error && tag("bad", "error"), about);
+    const card = h("div.card", code((call.ToolStarted ?? call.asked)?.arguments), code(result.text || "(empty)"));
+    return ["tool", title, card];
+  },
+  ToolFinishedLate: ({ result }) => ["retry", head(result.name, "finished late"), code(result.text)],
+  ApprovalRequested: ({ approval }) => ["approval", head(approval.name, "needs approval"), code(json(approval.arguments))],
+  ApprovalDecided(e, call) {
+    const title = head(e.approved ? "Approved" : "Denied", h("code", call.ApprovalRequested?.approval.name));
+    return [e.approved ? "approved" : "failure", title, text(e.reason), e.arguments && code(json(e.arguments))];
+  },
+  StateChanged(e) {
+    if (e.chart !== "workflow") return ["note minor", h("div.head", move(e))];
+    return ["workflow", h("div.head", move(e)), failure(e.error)];
+  },
+  TurnEnded(e) {
+    if (!e.error) return ["note minor", h("div.head", `Turn ${e.status}`)];
+    return ["failure", head(`Turn ${e.status}`), failure(e.error)];
+  },
+  ActionStarted: (e) => note("Runs", h("code", e.action), `of ${e.state}`),
+  ActionFinished(e) {
+    if (e.error) return ["failure", head(`${e.action} failed`), failure(e.error)];
+    if (e.text == null) return ["note minor", h("div.head", h("code", e.action), "finished")];
+    return ["agent", head("Agent", facts("code")), text(e.text)];
+  },
+  DataChanged(e) {
+    const signs = { set: "=", extend: "+=" };
+    const change = ([op, path, value]) => `${path.join(".")} ${signs[op] ? `${signs[op]} ${json(value)}` : "deleted"}`;
+    return note("Data", clipped("code", e.patch.map(change).join(", "), 300));
+  },
+  ModelPrompted: (e) => ["workflow", head(e.correction ? "Answer sent back" : "Prompt"), text(e.text)],
+  WorkflowStarted: (e) => ["note minor", h("div.head", "Workflow starts in", h("span.node", e.state))],
+  StateRenamed: (e) => note("The state is now named", h("span.node", e.state)),
+  DeadlineSet: (e) => note(h("code", e.trigger), `is due in ${duration(e.at - e.time)}`),
+  CancelRequested: (e) => note(`Asked to cancel: ${e.reason}`),
+  TurnStarted: (e) => ["note minor", h("div.head", "Turn started", facts(e.owner))],
+  TurnResumed: (e) => ["note minor", h("div.head", "Turn resumed", facts(e.owner))],
+  MessageJoined: () => note("The message joined the running turn"),
+  ContextTrimmed: (e) => note(`${e.model} no longer sees the first ${count(e.exchanges, "exchange")}`),
+  HistorySummarised: (e) => [...note(`Summarised the first ${count(e.exchanges, "exchange")}`), text(e.text)],
+  SummaryFailed: (e) => ["retry", head("No summary could be made"), failure(e.error)],
+  HistoryImported(e) {
+    const lines = e.messages.map((message) => `${message.role}: ${message.text}`);
+    return [...note(`Began with ${count(e.messages.length, "message")}`), code(lines.join("\n"))];
+  },
+  ConversationLinked: (e) => note("Serves a tool call in", h("a", { href: `#${encodeURIComponent(e.parent)}` }, e.parent)),
+  JournalCopied: () => note("Everything above was forked or imported"),
+};
+
+export function row(event, calls) {
+  const call = calls.get(event.approval_id ?? event.call_id ?? event.result?.call_id) ?? {};
+  const [kind, ...content] = ROWS[event.type]?.(event, call) ?? note(event.type);
+  const time = h("time", { title: `Event ${event.seq}, ${date(event.time)}` }, clock(event.time));
+  const element = h("div", { className: `row ${kind}` }, time, h("i"), h("div.body", ...content));
+  element.dataset.seq = event.seq;
+  return element;
+}
+
+export function draftRow(draft) {
+  const thinking = !draft.TextDelta && h("div.text.quiet", draft.ReasoningDelta.slice(-400));
+  const body = h("div.body", head("Agent", tag("busy", "writing")), thinking || h("div.text", draft.TextDelta));
+  return h("div.row.agent", h("time"), h("i"), body);
+}
+
+export const rawEvent = (event) =>
+  h("details.raw", h("summary", `Event ${event.seq} as JSON`), clipped("pre", JSON.stringify(event, null, 2), 4000));

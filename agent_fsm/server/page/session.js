@@ -1,0 +1,96 @@
+// One open conversation: its events, the event being looked at, and the server's view of that moment.
+// Nothing is folded here. State, charts and data at an event come from the server.
+
+import { get, listen, pathOf } from "./api.js";
+import { pause } from "./dom.js";
+
+const ENDS_DRAFT = new Set(["ModelResponded", "ModelFailed", "TurnResumed"]);
+
+export class Session {
+  events = [];
+  /** By call or approval id, what is known of it: `{asked, ToolStarted, ToolFinished, ApprovalRequested, ...}`. */
+  calls = new Map();
+  /** The reply that is being streamed. */
+  draft = null;
+  /** The sequence number being looked at, or null to follow the end. */
+  at = null;
+  view = null;
+  /** The view of the latest event that has been looked at, which is what the controls act on. */
+  latest = null;
+  #abort = new AbortController();
+  #asking = false;
+
+  constructor(id, { onChange, onError, onLost }) {
+    Object.assign(this, { id, onChange, onError, onLost });
+    this.#follow();
+    this.#look();
+  }
+
+  get seq() {
+    return this.at ?? this.events.length;
+  }
+
+  get closed() {
+    return this.#abort.signal.aborted;
+  }
+
+  close() {
+    this.#abort.abort();
+  }
+
+  scrub(seq) {
+    const last = this.events.length;
+    this.at = seq === null || seq > last || !last ? null : Math.max(1, seq);
+    this.onChange();
+    this.#look();
+  }
+
+  async #follow() {
+    while (!this.closed) {
+      try {
+        await listen(this.id, this.events.length, this.#abort.signal, (events) => this.#take(events));
+      } catch (error) {
+        // The server has no such event any more: the conversation was deleted, or was kept only in memory.
+        if (error.status === 400 && this.events.length) return this.onLost();
+        if (error.status && !this.closed) this.onError(error);
+      }
+      this.draft = null; // Its missing part will not be sent again.
+      await pause(1000);
+    }
+  }
+
+  #take(events) {
+    for (const event of events) {
+      if (event.seq) {
+        this.events.push(event);
+        const id = event.approval?.id ?? event.approval_id ?? event.call_id ?? event.result?.call_id;
+        if (id) this.calls.set(id, { ...this.calls.get(id), [event.type]: event });
+        for (const call of event.message?.tool_calls ?? []) this.calls.set(call.id, { asked: call });
+        const endsTurn = event.type === "TurnEnded" && event.message_id === this.draft?.message_id;
+        if (endsTurn || ENDS_DRAFT.has(event.type)) this.draft = null;
+      } else if (event.type.endsWith("Delta")) {
+        this.draft ??= { message_id: event.message_id, TextDelta: "", ReasoningDelta: "" };
+        this.draft[event.type] += event.text;
+      }
+    }
+    this.onChange();
+    this.#look();
+  }
+
+  /** One request at a time, so a fast scrub skips the moments that it has already passed. */
+  async #look() {
+    if (this.#asking) return;
+    this.#asking = true;
+    try {
+      while (this.view?.seq !== this.seq && !this.closed) {
+        this.view = await get(`${pathOf(this.id)}/view?at=${this.seq}`);
+        if (this.view.seq >= (this.latest?.seq ?? 0)) this.latest = this.view;
+        this.onChange();
+      }
+    } catch (error) {
+      if (error.status && !this.closed) this.onError(error);
+    } finally {
+      this.#asking = false;
+    }
+  }
+}
