@@ -50,10 +50,8 @@ def parts(states: "Sequence[State]", transitions: "Sequence[Transition]", data: 
     for state in states:
         if not state.name or not isinstance(state.name, str) or state.name == "*":
             yield f"{state.name!r} can't be the name of a state."
-        if state.run and state.converses:
-            yield f"The state '{state.name}' runs code in place of a model, so it can't also have a model's settings."
-        if state.when_busy not in (None, *get_args(WhenBusy)):
-            yield f"The state '{state.name}' has when_busy={state.when_busy!r}. Use one of {get_args(WhenBusy)}."
+        for fault in _state_faults(state):
+            yield f"The state '{state.name}' {fault}."
     if states[0].final:
         yield f"The first state, '{states[0].name}', is where conversations start, so it can't be final."
     for transition in transitions:
@@ -61,12 +59,45 @@ def parts(states: "Sequence[State]", transitions: "Sequence[Transition]", data: 
             yield f"The transition '{transition.trigger}' {fault}."
 
 
+def _state_faults(state: "State") -> Iterator[str]:
+    if state.run and state.converses:
+        yield "runs code in place of a model, so it can't also have a model's settings"
+    if state.when_busy not in (None, *get_args(WhenBusy)):
+        yield f"has when_busy={state.when_busy!r}. Use one of {get_args(WhenBusy)}"
+    if not isinstance(state.tools, list | tuple):
+        yield "needs a list as its tools: write tools=[...] even for one"
+    if state.agent is not None and not hasattr(state.agent, "as_tool"):
+        yield f"needs an Agent as its agent, not {state.agent!r}"
+    for field in ("run", "on_enter", "on_exit", "instructions", "prompt"):
+        value = getattr(state, field)
+        if value is None or (isinstance(value, str) and field in ("instructions", "prompt")):
+            continue
+        if not _takes_one(getattr(value, "function", value)):
+            yield f"needs a function of one argument, the context, as its {field}"
+        elif getattr(value, "needs_approval", False):
+            yield f"can't ask for approval of its {field}. Make it wait in a state that a by='app' transition leaves"
+
+
+def _takes_one(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
+
+
 def _transition_faults(transition: "Transition", fields: Iterable[str]) -> Iterator[str]:
+    sources = transition.source if isinstance(transition.source, list | tuple) else [transition.source]
+    if not sources or not all(isinstance(name, str) for name in (transition.trigger, *sources, transition.target)):
+        yield "needs a name, the name of a state or a list of them as its source, and one name as its target"
+        return
     if transition.by not in (None, "model", "app", "auto", "failure"):
         yield f"has by={transition.by!r}. Use 'model', 'app', 'auto' or 'failure'"
     if "model" in transition.takers and not TOOL_NAME.fullmatch(transition.trigger):
         yield "is offered to the model as a tool, so its name must be 1 to 64 letters, digits, '_' or '-'"
-    if transition.guard is not None and (not callable(transition.guard) or _is_async(transition.guard)):
+    if transition.guard is not None and (not _takes_one(transition.guard) or _is_async(transition.guard)):
         yield "needs a plain function of the data as its guard, not a string or an async function"
     seconds = transition.seconds
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):

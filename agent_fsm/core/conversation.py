@@ -41,9 +41,9 @@ class Visit:
     deadline: ev.DeadlineSet | None = None
     running: ev.ActionStarted | None = None
     in_doubt: ev.ActionStarted | None = None
-    """A start of the state's `run` that was cut off, so that its outcome is unknown."""
+    """A start of the state's `on_enter` or `run` that was cut off, so that its outcome is unknown."""
     done: set[str] = field(default_factory=set)
-    """Which of the actions are behind it, and whether the "prompt" has been put and an "answer" given."""
+    """Which of the actions are behind it, and whether there has been a "failure", a "prompt" or an "answer"."""
 
 
 class Queue:
@@ -249,12 +249,11 @@ class Conversation:
                 visit.running = visit.running or event
             case ev.ActionFinished():
                 assert self.turn, "actions run only in a turn"
-                if event.action == "run":
-                    cut_off = event.error is not None and event.error.kind in _CUT_OFF
-                    visit.in_doubt = (visit.in_doubt or visit.running) if cut_off else None
+                cut_off = event.error is not None and event.error.kind in _CUT_OFF and event.action != "on_exit"
+                visit.in_doubt = (visit.in_doubt or visit.running) if cut_off else None
                 visit.running = None
-                if event.action != "run" or event.error is None:  # A state's work is not done until it succeeds.
-                    visit.done.add(event.action)
+                # Entry and work are owed until they succeed. The state that was left gets no second chance.
+                visit.done.add(event.action if event.error is None or event.action == "on_exit" else "failure")
                 self.turn.spent.until = event.time
                 if event.error is None:
                     self.turn.spent.crashes = 0

@@ -12,6 +12,8 @@ from agent_fsm.core.errors import BusyError, Failure, InputError, QueueFullError
 from agent_fsm.core.lifecycle import LIFECYCLE, AgentState
 from agent_fsm.core.messages import ToolCall, ToolResult
 
+DEADLINE_PASSED = "The deadline passed before anyone decided."
+
 
 def moves(state: str, *triggers: str, message_id: str | None = None, error: Failure | None = None) -> list[ev.Event]:
     """Fire triggers on the lifecycle chart, one after another. An illegal one raises."""
@@ -39,19 +41,6 @@ def accept(conversation: Conversation, message: ev.MessageAccepted, max_queue: i
     if message.when_busy == "interrupt" and turn:
         return [message, *cancel(conversation, [turn.id], "Interrupted by a newer message.")]
     return [message]
-
-
-def ring(conversation: Conversation, now: float) -> list[ev.Event]:
-    """Queue the move of a deadline that has passed, and deny any calls that would hold it up."""
-    visit = conversation.visit
-    if not (visit and visit.deadline and visit.deadline.at <= now):
-        return []
-    move = ev.Move(visit.deadline.trigger, visit=visit.entry.seq)
-    message = ev.MessageAccepted(message_id=f"deadline-{visit.deadline.seq}", move=move, when_busy="steer")
-    return accept(conversation, message, None) + deny_pending(conversation, DEADLINE_PASSED)
-
-
-DEADLINE_PASSED = "The deadline passed before anyone decided."
 
 
 def cancel(conversation: Conversation, message_ids: Iterable[str], reason: str) -> list[ev.Event]:
@@ -149,3 +138,13 @@ def complete(conversation: Conversation) -> list[ev.Event]:
     if state is AgentState.PROCESSING_QUEUE:
         return [] if waiting else moves(state, "cancel")
     return _leave(conversation, state, ev.Status.FAILED if state is AgentState.ERROR else ev.Status.ANSWERED, None)
+
+
+def ring(conversation: Conversation, now: float) -> list[ev.Event]:
+    """Superseded by `runtime.moves.ring(workflow, conversation, now)`: call that."""
+    visit = conversation.visit
+    if not (visit and visit.deadline and visit.deadline.at <= now):
+        return []
+    move = ev.Move(visit.deadline.trigger, visit=visit.entry.seq)
+    message = ev.MessageAccepted(message_id=f"deadline-{visit.deadline.seq}", move=move, when_busy="steer")
+    return accept(conversation, message, None) + deny_pending(conversation, DEADLINE_PASSED)

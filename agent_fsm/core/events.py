@@ -32,6 +32,8 @@ class Overrides:
     tools: bool | None = None
     max_steps: int | None = None
     tool_concurrency: int | None = None
+    redo: bool | None = None
+    """Run an action again although its outcome is unknown."""
 
 
 @dataclass(frozen=True, slots=True)

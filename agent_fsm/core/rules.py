@@ -42,7 +42,7 @@ def prove(chart: Chart, rules: Iterable[Rule], tools: Mapping[str, Sequence[str]
             yield f"The rule {rule} names the unknown state '{rule.state}'.{suggestion(rule.state, chart.states)}"
         elif rule.subject not in places:
             yield (
-                f"The rule {rule} is about '{rule.subject}', which is not a state, a trigger or a tool that "
+                f"The rule {rule} is about '{rule.subject}', which is not a state, a trigger, or a tool or action that "
                 f"a state lists.{suggestion(rule.subject, places)}"
             )
         elif (path := _counterexample(chart, rule, places[rule.subject])) is not None:

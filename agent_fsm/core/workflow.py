@@ -1,6 +1,6 @@
 """A workflow: the user's chart of where a task stands, and so of which instructions and tools apply."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
@@ -93,6 +93,8 @@ class Workflow:
         renamed: Mapping[str, str] | None = None,
         max_laps: int | None = 8,
     ) -> None:
+        if isinstance(rules, Rule) or isinstance(transitions, Transition) or isinstance(states, State):
+            raise ChartError("A workflow's states, transitions and rules are lists: write [...] even for one.")
         self.data, self.rules, self.renamed, self.max_laps = data, tuple(rules), dict(renamed or {}), max_laps
         checks.report(checks.parts(states, transitions, data))
         self.states = {state.name: state for state in states}
@@ -107,11 +109,12 @@ class Workflow:
         edges = (Edge(source, move.trigger, move.target, _note(move)) for source, move in arrows)
         self.chart = Chart("workflow", self.states, edges, final=(state.name for state in states if state.final))
         checks.report(checks.shape(self))
-        self.prove({name: _tool_names(state) for name, state in self.states.items()})
+        self.prove({state.name: [*state.tools, *(state.agent.tools if state.agent else ())] for state in states})
 
-    def prove(self, tools: Mapping[str, Sequence[str]]) -> None:
+    def prove(self, tools: Mapping[str, Iterable[Any]]) -> None:
         """Check the rules over every path, given the tools that each state offers."""
-        checks.report(prove(self.chart, self.rules, tools))
+        names = {name: within_reach(state, tools[name]) for name, state in self.states.items()}
+        checks.report(prove(self.chart, self.rules, names))
 
     def state(self, stored_name: str) -> State:
         """The state that a conversation is in, given the name that its journal has."""
@@ -130,9 +133,12 @@ class Workflow:
         return iter([transition.source] if isinstance(transition.source, str) else transition.source)
 
 
-def _tool_names(state: State) -> list[str]:
-    tools = [*state.tools, *(state.agent.tools if state.agent else ())]
-    return [tool.__name__ for tool in tools if hasattr(tool, "__name__")]
+def within_reach(state: State, tools: Iterable[Any]) -> list[str]:
+    """The names of a state's actions and tools, and of the tools of any agent among those."""
+    found: list[Any] = [state.run, state.on_enter, state.on_exit, *tools]
+    for item in found:
+        found += getattr(getattr(item, "function", None), "tools", ())
+    return [item.__name__ for item in found if hasattr(item, "__name__")]
 
 
 def _note(transition: Transition) -> str:

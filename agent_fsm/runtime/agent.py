@@ -16,6 +16,7 @@ from agent_fsm.runtime.hooks import Hooks
 from agent_fsm.runtime.memory import Memory, Summary
 from agent_fsm.runtime.retry import RetryPolicy
 from agent_fsm.runtime.roles import Role, cast_roles, prepare_tools
+from agent_fsm.runtime.schemas import Shape
 from agent_fsm.runtime.tools import Tool, ToolSource
 
 Output = TypeVar("Output", default=None)
@@ -95,6 +96,13 @@ class Agent(Generic[Output]):
         from agent_fsm.runtime.delegation import delegate
 
         return delegate(self, name, description)
+
+    def _output(self, state: str | None) -> Shape[Any] | None:
+        """The output type of a state that an answer was given in, if there still is such a state."""
+        try:
+            return self._role(state).output
+        except ChartError:
+            return None
 
     def _role(self, state: str | None) -> Role:
         if self.workflow is None:

@@ -87,7 +87,7 @@ class Context(Generic[Deps, Data]):
     def output(self) -> Any:
         """The model's latest answer as the output type of the state that it was given in, or None."""
         answer = self._run.conversation.answer
-        shape = self._run.agent._role(answer[0]).output if answer else None
+        shape = self._run.agent._output(answer[0]) if answer else None
         return shape.parse_answer(answer[1]) if answer and shape else None
 
     def _changes(self) -> list[Event]:

@@ -1,5 +1,6 @@
 """A workflow's data as the application's model. The journal keeps it as JSON."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import ValidationError, from_json, to_json
@@ -42,7 +43,14 @@ class Draft:
             data: dict[str, Any] = read_back(text.encode())
         except ValueError as error:
             raise InputError(f"The workflow's data can't be stored as JSON: {error}") from error
-        self._load(text)  # Data that can't be read back would stop the conversation for good.
+        # Data that can't be read back would stop the conversation for good, and data that reads back changed is lost.
+        if (loaded := vars(self._load(text))) != (written := vars(self.value)):
+            with suppress(
+                ValidationError
+            ):  # It may only have been written in another form, such as a tuple for a list.
+                written = vars(self._model.model_validate(written, by_alias=False, by_name=True))
+            if name := next((name for name in loaded if loaded[name] != written.get(name)), None):
+                raise InputError(f"The data field '{name}' would not survive being stored as JSON.")
         return data
 
     def changes(self, message_id: str) -> list[Event]:

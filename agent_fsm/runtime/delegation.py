@@ -32,6 +32,8 @@ class _Delegate:
 
     def __init__(self, agent: Agent[Any]) -> None:
         self._agent = agent
+        self.tools = [item for role in agent._roles.values() for item in role.tools.by_name.values()]
+        """What calling it puts within reach, for a workflow's rules."""
 
     async def __call__(self, task: str, context: Context) -> Report:
         run, call_id = context._run, context._key
@@ -65,8 +67,14 @@ class _Delegate:
 
     async def _open(self, run: Run, call_id: str) -> Worker:
         child = await run.worker.home.open(f"{run.worker.id}/{call_id}")
-        inherits = self._agent.deps is None and run.role.deps is not None
-        child.own_agent = self._agent.replace(deps=run.role.deps) if inherits else self._agent
+        agent, limits = self._agent, run.agent.limits
+        budgets = [(agent.limits.tokens, 0), (limits.tokens, run.turn.spent.tokens)]
+        budgets.append((limits.conversation_tokens, run.conversation.tokens))
+        tokens = min((max(0, limit - spent) for limit, spent in budgets if limit is not None), default=None)
+        deps = run.role.deps if agent.deps is None else agent.deps
+        if tokens != agent.limits.tokens or deps is not agent.deps:
+            agent = agent.replace(deps=deps, limits=replace(agent.limits, tokens=tokens))
+        child.own_agent = agent
         return child
 
 

@@ -11,6 +11,7 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation, Visit
 from agent_fsm.core.errors import (
     AgentError,
+    CallbackError,
     Failure,
     IllegalTransitionError,
     InputError,
@@ -30,7 +31,7 @@ from agent_fsm.runtime.data import Draft
 from agent_fsm.runtime.invocation import TimedOutError, invoke
 from agent_fsm.runtime.moves import Position, next_deadline, parse_payload
 from agent_fsm.runtime.run import Run
-from agent_fsm.runtime.tools import tool
+from agent_fsm.runtime.tools import Tool, tool
 
 
 def _position(run: Run) -> Position:
@@ -50,13 +51,14 @@ async def advance(run: Run) -> bool:
     left = visit.entry.source if isinstance(visit.entry, ev.StateChanged) else ""
     previous = workflow.states.get(workflow.renamed.get(left, left))
     waiting = next((message for message in run.conversation.queue.steering.values() if message.move), None)
+    leaving = turn.request or waiting  # A state that could not be entered can still be left.
     if visit.state != state.name:
         await run.begin(ev.StateRenamed(state.name, message_id=turn.id))
     elif previous and previous.on_exit and "on_exit" not in visit.done:
         await _act(run, visit, previous, "on_exit", previous.on_exit)
-    elif state.on_enter and "on_enter" not in visit.done:
+    elif state.on_enter and "on_enter" not in visit.done and not (leaving and "failure" in visit.done):
         await _act(run, visit, state, "on_enter", state.on_enter)
-    elif state.final and turn.unanswered and not turn.laps:
+    elif state.final and turn.message.text is not None and not turn.laps:
         raise finished(state)
     elif turn.request:
         await _answer_request(run, turn.message)
@@ -112,17 +114,18 @@ async def _answer_request(run: Run, message: ev.MessageAccepted) -> None:
     """Make or refuse a move that the application or a deadline asked for, as this turn or during it."""
     move, own = message.move, message is run.turn.message
     assert move
+    position, now = _position(run), run.worker.home.clock.now()
     refusal: AgentError | None = None
     events: list[ev.Event] = []
     try:
         if move.visit is not None and not is_live_deadline(run.conversation, move):
             raise TurnCancelledError(f"The deadline '{move.trigger}' lapsed, as its state was left.")
-        transition = _position(run).choose(move.trigger, "app" if move.visit is None else "deadline")
+        transition = position.choose(move.trigger, "app") if move.visit is None else position.due(move.trigger, now)
         events = _move(run, transition, parse_payload(transition, to_json(move.payload or {})))
     except (IllegalTransitionError, InputError, TurnCancelledError) as error:
         refusal = error
         if is_live_deadline(run.conversation, move):
-            refusal, events = TurnCancelledError(str(error)), _later_deadline(run, move.trigger)
+            refusal, events = TurnCancelledError(str(error)), position.later_deadline(move.trigger, now, run.turn.id)
     if own:
         await (run.end(refusal, events) if refusal else run.begin(*events))
         return
@@ -131,52 +134,56 @@ async def _answer_request(run: Run, message: ev.MessageAccepted) -> None:
         events.append(ev.TurnEnded(status, Failure.of(refusal), message_id=message.message_id))
     else:  # The move is made whatever becomes of the turn, so its sender need not share that outcome.
         events.append(ev.TurnEnded(ev.Status.ANSWERED, message_id=message.message_id))
-    await run.decide(lambda now: events if message.message_id in now.queue.steering else [])
+    await run.decide(lambda latest: events if message.message_id in latest.queue.steering else [])
 
 
 def is_live_deadline(conversation: Conversation, move: ev.Move | None) -> bool:
     return bool(move and conversation.visit and move.visit == conversation.visit.entry.seq)
 
 
-def _later_deadline(run: Run, trigger: str) -> list[ev.Event]:
-    """A deadline's guard did not hold, so the state's next deadline, if it has one, takes its place."""
-    position, visit = _position(run), run.conversation.visit
-    assert visit
-    elapsed = run.worker.home.clock.now() - visit.entry.time
-    passed = [move.seconds or 0 for move in position.exits("deadline") if move.trigger == trigger]
-    past = max((seconds for seconds in passed if seconds <= elapsed + 1), default=elapsed)
-    return next_deadline(position.workflow, position.state.name, visit.entry.time, run.turn.id, past)
+def deadline_waits(run: Run) -> bool:
+    """Whether a deadline has passed whose move will be made as soon as this step is over."""
+    moves = [message.move for message in run.conversation.queue.steering.values() if message.move]
+    now = run.worker.home.clock.now()
+    return any(is_live_deadline(run.conversation, move) and _position(run).is_due(move.trigger, now) for move in moves)
 
 
 async def _act(run: Run, visit: Visit, state: State, action: ev.Action, function: Callable[..., Any]) -> None:
     """Run a state's code by the rules for tools: never twice, unless it is marked idempotent."""
     code, what, turn_id = tool(function), f"The {action} of state '{state.name}'", run.turn.id
-    # A state that moves on by itself does one job, whichever message sets it going. Any other answers each anew.
-    one_job = action == "run" and any(_position(run).exits("auto"))
+    # A `run` that moves on by itself does one job, whichever message sets it going. Any other answers each anew.
+    one_job = action == "on_enter" or (action == "run" and any(_position(run).exits("auto")))
     earlier = (visit.in_doubt if one_job else None) or visit.running
-    told_to_retry = run.turn.message.text is None and run.turn.message.move is None and visit.running is None
-    try:
-        if earlier and not (code.idempotent or told_to_retry):
-            raise ResumeError(f"{what} was cut off, so its outcome is unknown. To run it again, call start().")
+    may_repeat = code.idempotent or (run.turn.overrides.redo and visit.running is None)
+    if may_run := not earlier or may_repeat:
         await run.begin(ev.ActionStarted(state.name, action, message_id=turn_id))
-        context: Context = Context(run, origin=earlier or visit.running)
-        try:
-            value = await invoke(run, code, partial(code.function, context))
-        except TimedOutError:
-            raise LimitError(f"{what} did not finish in {code.timeout} seconds, so its outcome is unknown.") from None
-        except ToolError:
-            raise
-        except Exception as error:
-            raise user_code.blame(what, error) from error
+    context: Context = Context(run, origin=earlier or visit.running)
+    try:
+        if not may_run:
+            advice = " To run it again, call start(redo=True)." if one_job else ""
+            raise ResumeError(f"{what} was cut off, so its outcome is unknown.{advice}")
+        value = await _invoke(run, code, context, what)
         changes = context._changes()
     except AgentError as error:
-        if visit.running is None and not earlier:  # The turn was told to stop before it started.
-            raise
-        if not await recover(run, error, ev.ActionFinished(action, error=Failure.of(error), message_id=turn_id)):
+        failed = ev.ActionFinished(action, error=Failure.of(error), message_id=turn_id)
+        if action == "on_exit" or not await recover(run, error, failed):
             raise
     else:
         text = well_formed(value) if action == "run" and value and isinstance(value, str) else None
         await run.record(*changes, ev.ActionFinished(action, text, message_id=turn_id))
+
+
+async def _invoke(run: Run, code: Tool[..., Any], context: Context, what: str) -> Any:
+    try:
+        return await invoke(run, code, partial(code.function, context))
+    except TimedOutError:
+        raise LimitError(f"{what} did not finish in {code.timeout} seconds, so its outcome is unknown.") from None
+    except ToolError:
+        raise
+    except AgentError as error:  # Such as another machine's. Our own errors' words are safe to keep.
+        raise CallbackError(f"{what} raised {Failure.of(error)}") from error
+    except Exception as error:
+        raise user_code.blame(what, error) from error
 
 
 async def recover(run: Run, error: AgentError, *before: ev.Event) -> bool:

@@ -182,15 +182,23 @@ class ChatAgentStateMachine(Generic[Output]):
 
         def vet() -> None:
             self._refuse_if_finished()
-            parse_payload(self._position().choose(trigger, "app"), to_json(move.payload or {}))
+            transition = self._position().choose(trigger, "app")
+            if move.payload and transition.payload is None:
+                raise InputError(f"The transition '{trigger}' takes no payload.")
+            parse_payload(transition, to_json(move.payload or {}))
 
         return await self._request(
             ev.MessageAccepted(message_id=inputs.message_id(message_id), move=move, when_busy="steer"), vet
         )
 
-    async def start(self, *, message_id: str | None = None) -> Reply[Output]:
-        """Run the workflow from where it stands, with no message, until it ends or waits for someone."""
-        return await self._request(ev.MessageAccepted(message_id=inputs.message_id(message_id)), self._position)
+    async def start(self, *, redo: bool = False, message_id: str | None = None) -> Reply[Output]:
+        """Run the workflow from where it stands, with no message, until it ends or waits for someone.
+
+        With `redo`, an action that was cut off runs again although it is not idempotent.
+        """
+        overrides = ev.Overrides(redo=True) if redo else None
+        message = ev.MessageAccepted(message_id=inputs.message_id(message_id), overrides=overrides)
+        return await self._request(message, self._position)
 
     async def _request(self, message: ev.MessageAccepted, vet: Callable[[], object]) -> Reply[Output]:
         self._worker.refuse_if_caller("A move")

@@ -1,18 +1,24 @@
 """Which workflow moves are legal, and the events that make one."""
 
+import inspect
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from pydantic_core import ValidationError
 
+from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.checks import suggestion
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import Failure, IllegalTransitionError, InputError
+from agent_fsm.core.errors import CallbackError, Failure, IllegalTransitionError, InputError, TurnCancelledError
+from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.workflow import Transition, Workflow
 from agent_fsm.runtime import user_code
 from agent_fsm.runtime.data import Draft, describe
+
+_SLACK = 0.01
+"""A deadline is worked out a moment before its state's entry is stamped."""
 
 
 class Position:
@@ -31,7 +37,10 @@ class Position:
             return True
         data = self.data
         try:
-            return bool(transition.guard(data))
+            if inspect.iscoroutine(verdict := transition.guard(data)):  # It would always count as true.
+                verdict.close()
+                raise TypeError("A guard can't be async.")
+            return bool(verdict)
         except Exception as error:
             raise user_code.blame(f"The guard of '{transition.trigger}'", error) from error
 
@@ -64,6 +73,30 @@ class Position:
             f"Legal now: {', '.join(move.trigger for move in legal) or 'none'}."
         )
 
+    def due(self, trigger: str, now: float) -> Transition:
+        """The transition that a stored deadline takes. If a deploy has renamed it, that is whichever is overdue."""
+        if not any(move.trigger == trigger for move in self.exits("deadline")):
+            overdue = (move for move in self.legal("deadline") if (move.seconds or 0) <= self._elapsed(now))
+            trigger = next((move.trigger for move in overdue), trigger)
+        return self.choose(trigger, "deadline")
+
+    def is_due(self, trigger: str, now: float) -> bool:
+        try:
+            return bool(self.due(trigger, now))
+        except (IllegalTransitionError, CallbackError):
+            return False
+
+    def later_deadline(self, trigger: str, now: float, message_id: str | None) -> list[ev.Event]:
+        """A deadline's move was not legal, so the state's next deadline, if it has one, takes its place."""
+        elapsed = self._elapsed(now)
+        passed = [move.seconds or 0 for move in self.exits("deadline") if move.trigger == trigger]
+        past = max((seconds for seconds in passed if seconds <= elapsed), default=elapsed)
+        return next_deadline(self.workflow, self.state.name, now - elapsed + _SLACK, message_id, past)
+
+    def _elapsed(self, now: float) -> float:
+        assert self._conversation.visit
+        return now - self._conversation.visit.entry.time + _SLACK
+
     def write(self, source: Any, message_id: str) -> list[ev.Event]:
         """The change that copies a payload's fields into the data."""
         if self.workflow.data is None or source is None:
@@ -79,13 +112,33 @@ class Position:
         return [move, *next_deadline(self.workflow, target, now, message_id)]
 
 
-def next_deadline(workflow: Workflow, state: str, entered: float, message_id: str, past: float = 0) -> list[ev.Event]:
+def next_deadline(
+    workflow: Workflow, state: str, entered: float, message_id: str | None, past: float = 0
+) -> list[ev.Event]:
     """Set the soonest of a state's deadlines that is more than `past` seconds from its entry."""
     timed = [(move.seconds, move.trigger) for move in workflow.exits[state] if move.seconds and move.seconds > past]
     if not timed:
         return []
     seconds, trigger = min(timed, key=lambda pair: pair[0])
     return [ev.DeadlineSet(trigger, entered + seconds, message_id=message_id)]
+
+
+def ring(workflow: Workflow | None, conversation: Conversation, now: float) -> list[ev.Event]:
+    """Queue the move of a deadline that has passed, and deny any calls that would hold it up."""
+    visit = conversation.visit
+    if not (workflow and visit and (deadline := visit.deadline) and deadline.at <= now):
+        return []
+    id, move = f"deadline-{deadline.seq}", ev.Move(deadline.trigger, visit=visit.entry.seq)
+    events = decisions.accept(conversation, ev.MessageAccepted(message_id=id, move=move, when_busy="steer"), None)
+    position = Position(workflow, conversation)
+    if conversation.state is not AgentState.AWAITING_APPROVAL or position.is_due(move.trigger, now):
+        return events + decisions.deny_pending(conversation, decisions.DEADLINE_PASSED)
+    dropped = Failure.of(TurnCancelledError(f"The deadline '{move.trigger}' passed, but its move was not legal."))
+    return [
+        *events,
+        ev.TurnEnded(ev.Status.CANCELLED, dropped, message_id=id),
+        *position.later_deadline(move.trigger, now, id),
+    ]
 
 
 def parse_payload(transition: Transition, text: str | bytes) -> Any:

@@ -59,7 +59,7 @@ def reply_to(message_id: str, conversation: Conversation, agent: Agent[Any], err
     else:
         answers = (m.text for m in reversed(messages) if m.role == "assistant" and not (m.tool_calls or m.interrupted))
         text, error = next(answers, ""), None
-        if text and (shape := agent._role(outcome.answered_in).output):
+        if text and (shape := agent._output(outcome.answered_in)):
             try:
                 output = shape.parse_answer(text)
             except ValidationError as fault:

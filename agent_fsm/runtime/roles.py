@@ -92,7 +92,7 @@ def cast_roles(agent: "Agent[Any]") -> dict[str | None, Role]:
     listed = {_identity(item) for state in workflow.states.values() for item in prepare_tools(state.tools)}
     offers = {move: _offer(move) for move in workflow.transitions if "model" in move.takers}
     roles = {name: _in_state(own, state, workflow, listed, offers) for name, state in workflow.states.items()}
-    workflow.prove({name: list(role.tools.by_name) for name, role in roles.items()})
+    workflow.prove({name: role.tools.by_name.values() for name, role in roles.items()})
     return {None: own} | roles
 
 

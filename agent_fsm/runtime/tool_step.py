@@ -162,7 +162,7 @@ def _pause(run: Run, conversation: Conversation, requests: list[ev.ApprovalReque
     run.check()
     turn_id = run.turn.id
     events = [*requests, *decisions.moves(conversation.state, "request_approval", message_id=turn_id)]
-    if any(flow.is_live_deadline(conversation, message.move) for message in conversation.queue.steering.values()):
+    if flow.deadline_waits(run):
         reason = decisions.DEADLINE_PASSED
         events += [ev.ApprovalDecided(request.approval.id, False, reason, message_id=turn_id) for request in requests]
         events += decisions.moves(AgentState.AWAITING_APPROVAL, "decide", message_id=turn_id)

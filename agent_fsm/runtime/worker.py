@@ -19,6 +19,7 @@ from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.drain import Drain, Sent
 from agent_fsm.runtime.hooks import Hooks
 from agent_fsm.runtime.journal import Decide, Journal
+from agent_fsm.runtime.moves import ring
 from agent_fsm.runtime.reply import Reply, reply_to
 from agent_fsm.runtime.signals import Signals
 from agent_fsm.runtime.subscriptions import Feed
@@ -96,7 +97,7 @@ class Worker:
         try:
             if conversation.visit and conversation.visit.deadline:
                 self.home.alarm.expect(conversation.visit.deadline.at)  # Its timer may have gone with an earlier loop.
-                await self.journal.append(lambda now: decisions.ring(now, self.home.clock.now()))
+                await self.journal.append(lambda now: ring(self.agent.workflow, now, self.home.clock.now()))
             appended = await self.journal.offer(decide)
         except UnknownConversationError as error:
             self.stop(error)

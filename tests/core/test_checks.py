@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from agent_fsm import Agent, ChartError, State, Transition, Workflow, never_after, only_after
+from agent_fsm import Agent, ChartError, State, Transition, Workflow, never_after, only_after, tool
 from tests.support import agent_for
 
 
@@ -59,6 +59,15 @@ DONE = Transition("done", "A", "End")
         ([A, END], [DONE], {"data": Required}, "'name' needs a default"),
         ([A, END], [DONE], {"data": Data()}, "model class"),
         ([State("A", run=print, tools=[print]), END], [DONE], {}, "in place of a model"),
+        ([State("A", run=tool(print, needs_approval=True))], [], {}, "can't ask for approval"),
+        ([State("A", run="x")], [], {}, "function of one argument"),
+        ([State("A", on_exit=refund)], [], {}, "function of one argument"),
+        ([State("A", tools=refund)], [], {}, "list as its tools"),
+        ([State("A", agent="x")], [], {}, "needs an Agent"),
+        ([A, END], [Transition("done", A, "End")], {}, "name of a state"),
+        ([A, END], [Transition("done", [], "End")], {}, "name of a state"),
+        ([A, END], [Transition("done", "A", ["End"])], {}, "one name as its target"),
+        ([A, END], [DONE], {"rules": only_after("done", "A")}, "are lists"),
         ([A, END], [DONE], {"renamed": {"Old": "Edn"}}, "Did you mean 'End'"),
         ([A, END], [DONE], {"rules": [only_after("dnoe", "A")]}, "Did you mean 'done'"),
         ([A, END], [DONE], {"rules": [only_after("done", "Z")]}, "unknown state 'Z'"),
@@ -93,6 +102,17 @@ def test_a_rule_covers_the_tools_of_an_agent_that_is_handed_to():
     states = [State("A", agent=agent_for(tools=[refund])), State("Verified", tools=[refund], final=True)]
     with pytest.raises(ChartError, match="is broken"):
         Workflow(states, [Transition("verify", "A", "Verified")], rules=[only_after(refund, "Verified")])
+
+
+def test_a_rule_covers_actions_and_the_tools_of_agents_that_are_used_as_tools():
+    moves, rules = [Transition("verify", "A", "Verified")], [only_after(refund, "Verified")]
+    workflow = Workflow([A, State("Verified", tools=[refund], final=True)], moves, rules=rules)
+    with pytest.raises(ChartError, match="is broken"):
+        agent_for(tools=[agent_for(tools=[refund]).as_tool("clerk", "Refunds.")], workflow=workflow)
+    with pytest.raises(ChartError, match="is broken"):
+        Workflow(
+            [State("A", on_enter=print), State("Verified", final=True)], moves, rules=[only_after(print, "Verified")]
+        )
 
 
 def test_a_trigger_cannot_share_a_tools_name():

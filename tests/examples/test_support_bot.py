@@ -10,7 +10,7 @@ from agent_fsm import AgentHost, ChartError, ChatAgentStateMachine, SQLiteStore,
 from agent_fsm.testing import FakeClock, ScriptedModel, call
 from examples import support_bot
 from tests.cli.shell import Shell, example
-from tests.support import Gate, until
+from tests.support import Gate
 from tests.wire_server import WireServer, answer, tool_calls
 
 ADA = call("sign_in", email=" Ada@Example.com", pin="4821")
@@ -72,7 +72,8 @@ async def test_an_overdue_approval_escalates_after_a_restart(shop, tmp_path):
     async with AgentHost(agent, store=SQLiteStore(tmp_path / "chats.db"), clock=clock) as host:
         await clock.advance(timedelta(hours=1))
         machine = await host.open("c")
-        await until(lambda: machine.workflow_state == "Escalated")
+        await machine.wait_until_idle()
+        assert machine.workflow_state == "Escalated"
     assert "colleague" in machine.history[-1].text
     assert (rows(shop, REFUNDED), rows(shop, "SELECT email FROM tickets")) == ([], [("ada@example.com",)])
 

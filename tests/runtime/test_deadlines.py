@@ -103,6 +103,30 @@ async def test_a_deadline_denies_pending_calls(already_paused):
     assert_sound(await journal(machine))
 
 
+async def test_a_deadline_whose_guard_does_not_hold_leaves_pending_calls_alone():
+    rush = Transition("rush", "Waiting", "Busy", after=60, guard=lambda data: data.urgent)
+    pay = tool(lambda: 0, name="pay", needs_approval=True)
+    machine, _, wait = await started(call("pay"), echo, tools=[pay], workflow=waiting(HOUR, rush))
+    await machine.process_message("go")
+    assert (await wait(60), len(machine.pending_approvals)) == ("Waiting", 1)
+    assert await wait(HOUR - 60) == "Late"
+    assert_sound(await journal(machine))
+
+
+async def test_a_deadline_outlives_the_renaming_of_its_trigger(store):
+    clock = FakeClock()
+    async with AgentHost(agent_for(workflow=waiting()), store=store, clock=clock) as host:
+        await (await host.open("c")).start()
+    renamed = Workflow(
+        [State("Waiting"), State("Late", final=True)], [Transition("lapse", "Waiting", "Late", after=HOUR)]
+    )
+    async with AgentHost(agent_for(workflow=renamed), store=store, clock=clock) as host:
+        await clock.advance(HOUR)
+        machine = await host.open("c")
+        await machine.wait_until_idle()
+        assert triggers(machine, "workflow") == ["lapse"]
+
+
 async def test_deadlines_are_absolute_and_fire_once_after_a_restart_for_conversations_not_in_memory(store):
     clock, entered = FakeClock(), []
     agent = agent_for(workflow=waiting(on_enter=lambda context: entered.append(context.conversation_id)))

@@ -1,6 +1,6 @@
 import pytest
 
-from agent_fsm import AgentHost, Context, ModelError, Query, TurnCancelledError, errors, events, tool
+from agent_fsm import AgentHost, Context, Limits, ModelError, Query, TurnCancelledError, errors, events, tool
 from agent_fsm.testing import call
 from tests.support import Gate, agent_for, assert_sound, echo, machine_for, requests, texts
 
@@ -72,6 +72,14 @@ async def test_approvals_surface_through_two_levels_and_a_restart(store):
         (request,) = (await machine.approve(request.id, arguments={"amount": 5})).pending_approvals
         assert (await machine.deny(request.id)).text == "re: re: Paid once."
     assert paid == [5]
+
+
+async def test_the_callers_token_limit_binds_the_other_agent():
+    expert = agent_for(call("missing"), repeat=True)
+    machine = machine_for(call("expert", task="x"), tools=[expert.as_tool("expert", "Ask.")], limits=Limits(tokens=30))
+    with pytest.raises(errors.LimitError):
+        await machine.process_message("go")
+    assert len(expert.model.requests) < 5
 
 
 async def test_a_crash_resumes_the_other_agent_where_it_was(store):

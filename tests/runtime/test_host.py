@@ -4,7 +4,17 @@ import weakref
 
 import pytest
 
-from agent_fsm import AgentHost, AgentState, MemoryStore, ModelError, SQLiteStore, TurnCancelledError, errors, events, tool
+from agent_fsm import (
+    AgentHost,
+    AgentState,
+    MemoryStore,
+    ModelError,
+    SQLiteStore,
+    TurnCancelledError,
+    errors,
+    events,
+    tool,
+)
 from agent_fsm.runtime import drain
 from agent_fsm.testing import call
 from tests.support import Gate, agent_for, assert_sound, echo, texts, until

@@ -1,10 +1,11 @@
 import asyncio
+import math
 import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SecretStr
 
 from agent_fsm import (
     AgentError,
@@ -319,9 +320,85 @@ async def test_code_that_was_cut_off_runs_again_only_if_idempotent_or_told_to_an
         if not idempotent:
             with pytest.raises(errors.ResumeError, match="outcome is unknown"):
                 await machine.process_message("hello?")
+            with pytest.raises(errors.ResumeError, match="redo=True"):
+                await machine.start()
             assert len(keys) == 1
-        assert (await machine.start()).workflow_state == "Done"
+        assert (await machine.start(redo=not idempotent)).workflow_state == "Done"
     assert keys == [keys[0]] * 2
+
+
+async def test_a_state_whose_entry_failed_is_not_used_but_can_be_left():
+    keys = [{}, {}, {"key": 1}]
+    workflow = Workflow(
+        [State("Vault", on_enter=lambda _: keys.pop(0)["key"], tools=[refund]), State("Out", final=True)],
+        [Transition("leave", "Vault", "Out", by="app")],
+    )
+    machine, other = machine_for("ok", workflow=workflow), machine_for(workflow=workflow)
+    for failing in (machine, other):
+        with pytest.raises(errors.CallbackError):
+            await failing.process_message("go")
+    assert (requests(machine), (await other.fire("leave")).workflow_state) == ([], "Out")
+    assert ((await machine.process_message("go")).text, keys) == ("ok", [])
+
+
+async def test_a_failed_exit_fails_the_turn_and_is_not_blamed_on_the_next_state():
+    entered = []
+    workflow = Workflow(
+        [State("A", on_exit=lambda _: 1 / 0), State("B", on_enter=entered.append), State("Failed", final=True)],
+        [Transition("go", "A", "B", by="app"), Transition("failed", "B", "Failed", by="failure")],
+    )
+    machine = machine_for(workflow=workflow)
+    with pytest.raises(errors.CallbackError, match="on_exit"):
+        await machine.fire("go")
+    assert ((await machine.start()).workflow_state, len(entered)) == ("B", 1)
+
+
+async def test_a_final_states_prompt_can_be_tried_again():
+    workflow = Workflow(
+        [State("A"), State("End", prompt="Bye?", final=True)], [Transition("end", "A", "End", by="app")]
+    )
+    machine = machine_for(ModelError("no"), "Bye.", workflow=workflow)
+    with pytest.raises(errors.InputError, match="no payload"):
+        await machine.fire("end", {"why": "x"})
+    with pytest.raises(ModelError):
+        await machine.fire("end")
+    assert (await machine.start()).text == "Bye."
+
+
+async def test_a_guard_that_returns_a_coroutine_does_not_pass():
+    move = Transition("end", "A", "End", by="app", guard=lambda _: asyncio.sleep(0))
+    with pytest.raises(errors.CallbackError, match="guard of 'end'"):
+        await machine_for(workflow=Workflow([State("A"), State("End", final=True)], [move])).fire("end")
+
+
+class Fragile(BaseModel):
+    secret: SecretStr | None = None
+    hidden: int = Field(0, exclude=True)
+    ratio: float | None = None
+    items: list[int] = []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("secret", SecretStr("x")), ("hidden", 1), ("ratio", math.inf), ("items", (1,))]
+)
+async def test_data_that_would_come_back_changed_is_refused(name, value):
+    machine = machine_for(
+        workflow=Workflow([State("A", run=lambda context: setattr(context.data, name, value))], data=Fragile)
+    )
+    if name == "items":
+        await machine.start()
+        assert machine.workflow_data.items == [1]
+    else:
+        with pytest.raises(errors.InputError, match=f"'{name}' would not survive"):
+            await machine.start()
+
+
+async def test_an_answer_from_a_state_that_has_been_removed_can_still_be_had():
+    workflow = Workflow([State("A", instructions="a"), State("B", final=True)], [Transition("on", "A", "B", by="auto")])
+    machine = machine_for("ok", workflow=workflow)
+    await machine.process_message("go", message_id="1")
+    machine.agent = machine.agent.replace(workflow=Workflow([State("B")]))
+    assert (await machine.process_message("go", message_id="1")).text == "ok"
 
 
 async def test_agents_that_hand_a_task_back_and_forth_are_stopped_and_the_cycle_is_named():
