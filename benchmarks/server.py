@@ -117,12 +117,15 @@ async def streams(folder, count, conversations):
                 return id, (await response.json())["seq"]
 
         responses = await asyncio.gather(*(client.get(f"/conversations/{id}/events") for id in ids))
+        cpu = float(await post(client, "clock", "cpu"))
         started, readers = time.perf_counter(), asyncio.gather(*map(read, responses))
         ends = dict(await asyncio.gather(*map(talk, set(ids))))
         heard, seconds = await readers, time.perf_counter() - started
+        cpu = float(await post(client, "clock", "cpu")) - cpu
     whole = sum(got == (list(range(1, ends[id] + 1)), ANSWER * TURNS_EACH) for id, got in zip(ids, heard, strict=True))
     events = sum(len(seqs) for seqs, _ in heard)
     print(f"{count} streams on {conversations} conversations: {whole} whole, {events} events, {seconds:.1f} s")
+    print(f"    the server used {cpu:.1f} s of CPU")
     return whole == count
 
 

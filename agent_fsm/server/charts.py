@@ -67,5 +67,5 @@ class _Compact(Diagram):
 
 @lru_cache(64)
 def _picture(chart: Chart) -> str:
-    # Each edge is drawn as taken, so that its label has room for the count that the page puts there.
-    return _Compact(chart, path=chart.edges).svg
+    # Each edge is drawn as often taken, so that its label has room for the count that the page puts there.
+    return _Compact(chart, path=chart.edges * 10).svg

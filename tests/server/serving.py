@@ -35,12 +35,14 @@ async def serving(app, lifespan="off"):
 
 @contextmanager
 def command(shell, *arguments):
-    """`agent-fsm serve` or `inspect` in a process of its own, whose address is at `.url`."""
+    """A server in a process of its own, whose address is at `.url`."""
     with shell.start(*arguments, "--port", "0") as process:
         try:
-            line = process.stderr.readline().decode()
-            found = re.search(r"http://\S+", line)
-            assert found, line + process.stderr.read().decode()
+            said = ""
+            while not (found := re.search(r"http://\S+", said)):
+                line = process.stderr.readline().decode()
+                assert line, said
+                said += line
             process.url = found[0]
             yield process
         finally:

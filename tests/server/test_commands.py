@@ -6,9 +6,21 @@ import socket
 
 import pytest
 
+from tests.cli.shell import Shell
 from tests.server.serving import client_for, command, ids, refused, say, stream
 
 STORE = ("--store", "store.db")
+MOUNTING = """
+from bots import agent
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from agent_fsm import AgentHost, SQLiteStore
+from agent_fsm.server import create_app, running
+
+host = AgentHost(agent, store=SQLiteStore("store.db"))
+app = Starlette(routes=[Mount("/agent", create_app(host))], lifespan=lambda app: running(host))
+"""
 
 
 async def test_sigterm_finishes_accepted_messages_and_streams_do_not_hold_it_up(shell):
@@ -55,6 +67,19 @@ async def test_a_restart_recovers_in_the_background_and_a_stream_goes_on(shell, 
     assert seen + ids(events) == list(range(1, events[-1]["id"] + 1))
 
 
+async def test_streams_do_not_hold_up_an_app_that_mounts_the_server(shell):
+    (shell.folder / "mine.py").write_text(MOUNTING)
+    shell.program = ("-m", "uvicorn")
+    with command(shell, "mine:app") as server:
+        async with client_for(f"{server.url}/agent") as client, stream(client, "a") as reader:
+            await say(client, "a", "slow", wait=False)
+            server.terminate()
+            await reader.until()
+            (shell.folder / "go").touch()
+            server.wait(30)
+    assert "re: slow" in Shell(shell.folder).run("conversations", "show", "a", *STORE).stdout
+
+
 async def test_inspect_watches_a_store_that_another_process_writes(shell):
     with command(shell, "serve", "bots:shop", *STORE) as server, command(shell, "inspect", *STORE) as inspector:
         async with client_for(server.url) as writer, client_for(inspector.url) as client:
@@ -72,6 +97,19 @@ async def test_inspect_watches_a_store_that_another_process_writes(shell):
     with command(shell, "inspect", "bots:shop", *STORE) as inspector:
         async with client_for(inspector.url) as client:
             assert "Done" in (await client.get("/conversations/a/diagram")).text
+
+
+async def test_with_temporal_a_worker_runs_the_turn(shell, postgres_url, temporal):
+    shared = ("bots:agent", "--store", postgres_url, "--temporal", temporal)
+    with command(shell, "serve", *shared) as server, shell.start("worker", *shared) as worker:
+        try:
+            async with client_for(server.url) as client, stream(client, "a") as reader:
+                assert (await say(client, "a", "hi")).json()["text"] == "re: hi"
+                assert ids(await reader.until_ready()) == list(range(1, 8))
+                server.terminate()
+                assert server.wait(30) == 0
+        finally:
+            worker.kill()
 
 
 @pytest.mark.parametrize("source", ["environment", "file"])

@@ -177,6 +177,8 @@ async def test_inspect_follows_a_writer_and_offers_no_controls(shell, page):
             await machine.fire("hold", {"note": "later"})
             await lit(page, "workflow", "Held")
             await shows(page, data="later")
+            await button(page, "Enlarge the workflow chart").click()
+            await expect(page.locator("#workflow:fullscreen svg")).to_be_visible()
             await expect(page.locator("#controls, #fork, #new").filter(visible=True)).to_have_count(0)
 
 

@@ -38,7 +38,7 @@ export async function post(path, body) {
 export async function listen(id, after, signal, onEvents) {
   const response = await call(`${pathOf(id)}/events?after=${after}`, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
+  for (let rest = "", chunk; !(chunk = await reader.read()).done;) {
     const end = chunk.value.lastIndexOf("\n") + 1;
     const lines = end ? (rest + chunk.value.slice(0, end)).split("\n") : [];
     rest = (end ? "" : rest) + chunk.value.slice(end);

@@ -7,8 +7,14 @@ const policy = window.trustedTypes?.createPolicy("chart", { createHTML: (svg) =>
 const COUNT = / ?×\d+$/;
 const pictures = {};
 
+for (const section of document.querySelectorAll(".chart")) {
+  section.querySelector("button").onclick = () =>
+    document.fullscreenElement ? document.exitFullscreen() : section.requestFullscreen();
+}
+
 function load(name, chart) {
-  const svg = new DOMParser().parseFromString(policy?.createHTML(chart.svg) ?? chart.svg, "image/svg+xml").documentElement;
+  const source = policy?.createHTML(chart.svg) ?? chart.svg;
+  const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
   const states = chart.states.map((_, index) => svg.querySelector(`#state-${index}`));
   const edges = chart.edges.map((_, index) => {
     const group = svg.querySelector(`#edge-${index}`);
@@ -27,10 +33,9 @@ function load(name, chart) {
     const left = Math.min(...lines.map((line) => line.getAttribute("x")));
     lines.forEach((line) => line.setAttribute("x", left));
   }
-  // Share the panel by height, and never blow a small chart up.
   const { width, height } = svg.viewBox.baseVal;
-  Object.assign(svg.style, { maxWidth: `${width * 1.1}px`, maxHeight: `${height * 1.1}px` });
-  $(`#${name}`).style.flex = `1 1 ${height}px`;
+  $(`#${name}`).style.setProperty("--width", `${width}px`);
+  $(`#${name}`).style.setProperty("--height", `${height}px`);
   return { source: chart.svg, states, edges };
 }
 
@@ -49,7 +54,8 @@ function drawChart(name, chart) {
     label.textContent = count ? `${words} ×${count}` : words;
   });
   $(`#${name}`).dataset.state = $(`#${name} h2 b`).textContent = chart.current;
-  $(`#${name} div`).ariaLabel = `The ${name} chart, at ${chart.current}. Visited: ${[...visited].join(", ") || "none"}.`;
+  $(`#${name} div`).ariaLabel =
+    `The ${name} chart, at ${chart.current}. Visited: ${[...visited].join(", ") || "none"}.`;
 }
 
 export function drawCharts(view) {
@@ -58,5 +64,7 @@ export function drawCharts(view) {
   const fields = Object.entries(view.workflow_data ?? {});
   $("#data").hidden = !view.charts.workflow;
   $("#data h2 b").textContent = view.deadline ? `${view.deadline.trigger} is due ${date(view.deadline.at)}` : "";
-  fill($("#data dl"), fields, () => fields.map(([name, value]) => h("div", h("dt", name), clipped("dd", json(value), 300))));
+  fill($("#data dl"), fields, () =>
+    fields.map(([name, value]) => h("div", h("dt", name), clipped("dd", json(value), 300))),
+  );
 }

@@ -55,7 +55,11 @@ $("#cancel").onclick = () => command("cancel", { reason: "Cancelled in the inspe
 
 $("#fork").onclick = () => {
   const at = session.seq;
-  const question = { title: `Fork at event ${at}`, label: "Id of the copy. Unfinished work in it is cancelled.", action: "Fork" };
+  const question = {
+    title: `Fork at event ${at}`,
+    label: "Id of the copy. Unfinished work in it is cancelled.",
+    action: "Fork",
+  };
   ask({ ...question, value: `${session.id}-fork-${at}` }, async (id) => {
     await command("fork", { id, at });
     location.hash = encodeURIComponent(id);
@@ -74,7 +78,9 @@ function move({ trigger, target, description, payload }) {
   const fire = (payload) => command("fire", { trigger, payload });
   const askForPayload = () => {
     const fields = Object.entries(payload.properties ?? {});
-    const blank = Object.fromEntries(fields.map(([name, field]) => [name, field.default ?? BLANKS[field.type] ?? null]));
+    const blank = Object.fromEntries(
+      fields.map(([name, field]) => [name, field.default ?? BLANKS[field.type] ?? null]),
+    );
     const question = { title: `Fire ${trigger}`, label: "Payload, as JSON", action: "Fire", type: "json" };
     ask({ ...question, value: JSON.stringify(blank, null, 2) }, async (text) => {
       // A refusal comes at once. The reply may take a whole turn, which the form should not cover.

@@ -21,7 +21,12 @@ export function ask({ title, label, action, value = "", type = "text" }, use) {
   const submit = async (event) => {
     event.preventDefault();
     button.disabled = true;
-    const error = await Promise.resolve(field.value).then(use).then(() => null, (error) => error);
+    const error = await Promise.resolve(field.value)
+      .then(use)
+      .then(
+        () => null,
+        (error) => error,
+      );
     if (!dialog.open || dialog.onsubmit !== submit) return report(error);
     button.disabled = false;
     if (error) fault.textContent = error.message;

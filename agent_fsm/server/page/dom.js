@@ -46,7 +46,13 @@ export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export function duration(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]].find(([size]) => seconds >= size) ?? [];
+  const [size, unit] =
+    [
+      [86400, "d"],
+      [3600, "h"],
+      [60, "min"],
+      [1, "s"],
+    ].find(([size]) => seconds >= size) ?? [];
   return size ? `${+(seconds / size).toFixed(1)} ${unit}` : `${Math.round(seconds * 1000)} ms`;
 }
 

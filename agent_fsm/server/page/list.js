@@ -24,7 +24,10 @@ export async function refreshList() {
   }
   if (asked === latest) {
     [found, hasMore] = [infos.sort((a, b) => b.updated - a.updated), next !== null];
-    drawList(open, found.map((info) => info.workflow_state));
+    drawList(
+      open,
+      found.map((info) => info.workflow_state),
+    );
   }
   return found;
 }
@@ -37,7 +40,11 @@ function age(time) {
 function item({ id, state, workflow_state, seq, age }) {
   const link = h(
     "a",
-    { href: `#${encodeURIComponent(id)}`, title: `${id}, ${count(seq, "event")}`, ariaCurrent: id === open ? "page" : null },
+    {
+      href: `#${encodeURIComponent(id)}`,
+      title: `${id}, ${count(seq, "event")}`,
+      ariaCurrent: id === open ? "page" : null,
+    },
     h("div", h("b", id), h("span.quiet", age)),
     h("div", pill(state), h("span.quiet", workflow_state)),
   );

@@ -35,7 +35,7 @@ const draw = perFrame(() => {
 
 function open() {
   const id = new URLSearchParams(`id=${location.hash.slice(1).replace(/[+&]/g, encodeURIComponent)}`).get("id");
-  if (!id) return location.replace(`#${encodeURIComponent(session?.id ?? "main")}`);
+  if (!id) return location.replace(`#${encodeURIComponent(session.id)}`);
   session?.close();
   session = new Session(id, { onChange: draw, onError: report, onLost: open });
   $("#title").textContent = $("#title").title = id;
@@ -46,7 +46,15 @@ function open() {
 }
 
 async function poll(role) {
-  const [connection, error] = [$("#connection"), document.hidden ? null : await refreshList().then(() => null, (e) => e)];
+  const [connection, error] = [
+    $("#connection"),
+    document.hidden
+      ? null
+      : await refreshList().then(
+          () => null,
+          (e) => e,
+        ),
+  ];
   if (error?.status === 401) return location.reload();
   connection.textContent = error ? "Reconnecting" : role;
   connection.dataset.state = error ? "Error" : "Ready";
@@ -55,11 +63,12 @@ async function poll(role) {
 
 async function start() {
   const { read_only } = await get("health");
-  document.body.className = read_only ? "read-only" : "writable";
   const [newest] = await refreshList();
-  if (!location.hash && newest) history.replaceState(null, "", `#${encodeURIComponent(newest.id)}`);
+  if (!location.hash) history.replaceState(null, "", `#${encodeURIComponent(newest?.id ?? "main")}`);
   onhashchange = open;
   open();
+  // The controls appear with the first drawing, which gives them their conversation.
+  requestAnimationFrame(() => document.body.classList.toggle("writable", !read_only));
   bindKeys(() => session);
   poll(read_only ? "Read-only" : "Connected");
 }

@@ -47,7 +47,11 @@ const ROWS = {
     return ["tool", title, card];
   },
   ToolFinishedLate: ({ result }) => ["retry", head(result.name, "finished late"), code(result.text)],
-  ApprovalRequested: ({ approval }) => ["approval", head(approval.name, "needs approval"), code(json(approval.arguments))],
+  ApprovalRequested: ({ approval }) => [
+    "approval",
+    head(approval.name, "needs approval"),
+    code(json(approval.arguments)),
+  ],
   ApprovalDecided(e, call) {
     const title = head(e.approved ? "Approved" : "Denied", h("code", call.ApprovalRequested?.approval.name));
     return [e.approved ? "approved" : "failure", title, text(e.reason), e.arguments && code(json(e.arguments))];
@@ -86,7 +90,8 @@ const ROWS = {
     const lines = e.messages.map((message) => `${message.role}: ${message.text}`);
     return [...note(`Began with ${count(e.messages.length, "message")}`), code(lines.join("\n"))];
   },
-  ConversationLinked: (e) => note("Serves a tool call in", h("a", { href: `#${encodeURIComponent(e.parent)}` }, e.parent)),
+  ConversationLinked: (e) =>
+    note("Serves a tool call in", h("a", { href: `#${encodeURIComponent(e.parent)}` }, e.parent)),
   JournalCopied: () => note("Everything above was forked or imported"),
 };
 

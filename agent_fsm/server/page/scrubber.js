@@ -43,6 +43,7 @@ export function drawScrubber(current) {
   Object.assign(slider, { min: Math.min(1, events.length), max: events.length, value: seq, disabled: !events.length });
   slider.ariaValueText = `Event ${seq} of ${events.length}: ${events[seq - 1]?.type ?? "none"}`;
   $("#place").textContent = `${number(seq)} / ${number(events.length)}`;
+  $("#place").style.width = `${number(events.length).length * 2 + 2}ch`; // The track must hold still under a drag.
   $("#live").ariaPressed = at === null;
   $("#fork").disabled = !events.length;
 }

@@ -8,6 +8,7 @@ const GUESSED_ROW_HEIGHT = 28;
 
 const [scroller, rows] = [$("#timeline"), $("#rows")];
 const nearby = new IntersectionObserver(onCrossing, { root: scroller, rootMargin: "1000px 0px" });
+const near = new Set();
 /** For each block that holds rows, the last event that it has a row for. */
 const filled = new Map();
 let session = null;
@@ -19,22 +20,29 @@ const blockOf = (seq) => rows.children[Math.floor((seq - 1) / BLOCK)];
 const rowOf = (seq) => filled.has(blockOf(seq)) && blockOf(seq).children[(seq - 1) % BLOCK];
 
 function onCrossing(entries) {
-  for (const { target: block, isIntersecting } of entries) {
-    if (!block.isConnected) continue;
-    if (isIntersecting) populate(block);
-    else if (filled.has(block) && block !== blockOf(session.seq)) {
-      block.style.height = `${block.offsetHeight}px`;
-      block.replaceChildren();
-      filled.delete(block);
-    }
-  }
+  for (const { target, isIntersecting } of entries)
+    near[isIntersecting && target.isConnected ? "add" : "delete"](target);
+  settle();
   if (atEnd) toEnd();
+}
+
+/** Fill the blocks that are near the window or hold the event being looked at, and empty the rest. */
+function settle() {
+  const wanted = new Set([...near, blockOf(session.seq)].filter(Boolean));
+  const leaving = [...filled.keys()].filter((block) => !wanted.has(block)).map((block) => [block, block.offsetHeight]);
+  for (const [block, height] of leaving) {
+    block.style.height = `${height}px`;
+    block.replaceChildren();
+    filled.delete(block);
+  }
+  wanted.forEach(populate);
 }
 
 function populate(block) {
   const first = +block.dataset.first;
   const last = Math.min(first + BLOCK - 1, session.events.length);
-  for (const event of session.events.slice(filled.get(block) ?? first - 1, last)) block.append(mark(row(event, session.calls)));
+  for (const event of session.events.slice(filled.get(block) ?? first - 1, last))
+    block.append(mark(row(event, session.calls)));
   block.style.height = "";
   filled.set(block, last);
 }
@@ -75,6 +83,7 @@ export function drawTimeline(current) {
   if (current !== session) {
     [session, shown, atEnd] = [current, { count: 0, at: null }, true];
     nearby.disconnect();
+    near.clear();
     filled.clear();
     rows.replaceChildren();
   }
@@ -86,7 +95,7 @@ export function drawTimeline(current) {
     rows.append(block);
     nearby.observe(block);
   }
-  for (const block of new Set([...filled.keys(), blockOf(session.seq)])) if (block) populate(block);
+  settle();
   for (const { type, result } of events.slice(shown.count)) {
     const started = type === "ToolFinished" && session.calls.get(result.call_id).ToolStarted;
     const stale = started && rowOf(started.seq);
