@@ -9,6 +9,7 @@ from agent_fsm import (
     Agent,
     AssistantMessage,
     Context,
+    Hooks,
     ModelError,
     RetryPolicy,
     State,
@@ -123,6 +124,9 @@ async def play(host_for, effects):
         release.set()
         await anext(late)
         await machine.process_message("move")
+        await (leaving := await host.open("left")).process_message("approve", hooks=Hooks())
+        await leaving.aclose()
+        await host.cancel("left")
     async with host_for(rich_agent(effects, renamed=True)[0]) as host:
         machine = await host.open("rich")
         await machine.fire("reopen")

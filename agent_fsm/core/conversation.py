@@ -9,7 +9,7 @@ from typing import Any
 
 from agent_fsm.core import events as ev
 from agent_fsm.core import patches
-from agent_fsm.core.errors import ContextOverflowError, Failure, LimitError, ResumeError, TurnCancelledError
+from agent_fsm.core.errors import Failure, LimitError, ResumeError, TurnCancelledError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
 from agent_fsm.core.transcript import Transcript
@@ -90,7 +90,8 @@ class Conversation:
     answer: tuple[str, str] | None = None
     """The model's latest answer in the workflow: the state, and the text."""
     parent: str | None = None
-    copied_at: int = 0
+    released: dict[str | None, int] = field(default_factory=dict)
+    """When each host last gave up its claims. None stands for every host."""
 
     @classmethod
     def replay(cls, events: Iterable[ev.Event]) -> "Conversation":
@@ -114,7 +115,18 @@ class Conversation:
         """The process that has first right to the current message, for as long as it lives."""
         if self.turn and self.turn.owner:
             return self.turn.owner
-        return message.holder if (message := self.current) and message.seq > self.copied_at else None
+        return self._holder(message) if (message := self.current) else None
+
+    def _holder(self, message: ev.MessageAccepted) -> str | None:
+        if message.holder is None:
+            return None
+        return (
+            message.holder if message.seq > max(self.released.get(who, 0) for who in (None, message.holder)) else None
+        )
+
+    def is_claimed_by(self, owner: str) -> bool:
+        messages = [*([self.turn.message] if self.turn else []), *self.queue.waiting.values()]
+        return self.claimant == owner or any(self._holder(message) == owner for message in messages)
 
     def knows(self, message_id: str) -> bool:
         turn = self.turn
@@ -214,8 +226,8 @@ class Conversation:
         self.turn = None
         if self.visit and "answer" not in self.visit.done:
             self.visit.done.discard("prompt")
-        if event.error and event.error.kind == ContextOverflowError.__name__:
-            transcript.oversized |= {len(transcript.starts) - 1}
+        if event.error and transcript.starts:
+            turn.mark_if_unfit(event.error, transcript)
 
     def _imported(self, event: ev.HistoryImported) -> None:
         for message in event.messages:
@@ -225,12 +237,17 @@ class Conversation:
         self.parent = event.parent
 
     def _copied(self, event: ev.JournalCopied) -> None:
-        self.parent, self.copied_at = event.parent, event.seq
+        self.parent, self.released[None] = event.parent, event.seq
         if self.turn:
             self.turn.owner = None
         if self.visit and not event.resumed:
             self.visit.deadline = None
             self.visit.done |= {"on_exit", "on_enter"}
+
+    def _released(self, event: ev.ClaimsReleased) -> None:
+        self.released[event.owner] = event.seq
+        if self.turn and self.turn.owner == event.owner:
+            self.turn.owner = None
 
     def _entered(self, event: ev.WorkflowStarted) -> None:
         self.visit, self.data = Visit(event.state, event), deepcopy(event.data)
@@ -279,6 +296,7 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.HistoryImported: Conversation._imported,
     ev.ConversationLinked: Conversation._linked,
     ev.JournalCopied: Conversation._copied,
+    ev.ClaimsReleased: Conversation._released,
     ev.WorkflowStarted: Conversation._entered,
     ev.DataChanged: Conversation._visited,
     ev.DeadlineSet: Conversation._visited,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import BusyError, Failure, InputError, QueueFullError, TurnCancelledError
+from agent_fsm.core.errors import AgentError, BusyError, Failure, InputError, QueueFullError, TurnCancelledError
 from agent_fsm.core.lifecycle import LIFECYCLE, AgentState
 from agent_fsm.core.messages import ToolCall, ToolResult
 
@@ -38,8 +38,14 @@ def accept(conversation: Conversation, message: ev.MessageAccepted, max_queue: i
         raise QueueFullError(f"The queue already holds {max_queue} messages. Send this one later, or raise max_queue.")
     if state is AgentState.READY:
         return [message, *moves(state, "enqueue", message_id=message.message_id)]
-    if message.when_busy == "interrupt" and turn:
-        return [message, *cancel(conversation, [turn.id], "Interrupted by a newer message.")]
+    if message.when_busy == "interrupt" and (current := conversation.current):
+        ending = cancel(conversation, [current.message_id], "Interrupted by a newer message.")
+        emptied = turn is None and len(conversation.queue.waiting) == 1
+        return [
+            *ending,
+            message,
+            *(moves(AgentState.READY, "enqueue", message_id=message.message_id) if emptied else []),
+        ]
     return [message]
 
 
@@ -84,6 +90,10 @@ def take(conversation: Conversation, message_id: str, owner: str) -> list[ev.Eve
     if conversation.turn:
         return [ev.TurnResumed(owner, message_id=message_id)]
     return [*moves(conversation.state, "dequeue", message_id=message_id), ev.TurnStarted(owner, message_id=message_id)]
+
+
+def status_of(error: AgentError) -> ev.Status:
+    return ev.Status.CANCELLED if isinstance(error, TurnCancelledError) else ev.Status.FAILED
 
 
 def refusal(call: ToolCall, text: str) -> ToolResult:
@@ -138,13 +148,3 @@ def complete(conversation: Conversation) -> list[ev.Event]:
     if state is AgentState.PROCESSING_QUEUE:
         return [] if waiting else moves(state, "cancel")
     return _leave(conversation, state, ev.Status.FAILED if state is AgentState.ERROR else ev.Status.ANSWERED, None)
-
-
-def ring(conversation: Conversation, now: float) -> list[ev.Event]:
-    """Superseded by `runtime.moves.ring(workflow, conversation, now)`: call that."""
-    visit = conversation.visit
-    if not (visit and visit.deadline and visit.deadline.at <= now):
-        return []
-    move = ev.Move(visit.deadline.trigger, visit=visit.entry.seq)
-    message = ev.MessageAccepted(message_id=f"deadline-{visit.deadline.seq}", move=move, when_busy="steer")
-    return accept(conversation, message, None) + deny_pending(conversation, DEADLINE_PASSED)

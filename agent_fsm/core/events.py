@@ -158,6 +158,13 @@ class TurnResumed(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class ClaimsReleased(Event):
+    """A host that is still alive gave up the turn, and the live objects of its messages."""
+
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
 class MessageJoined(Event):
     """A steering message entered the running turn, whose outcome it will share."""
 

@@ -22,8 +22,10 @@ class Transcript:
     """How many exchanges the summary stands for."""
     floors: dict[str, int] = field(default_factory=dict)
     """For each model that has overflowed, the first exchange that it is shown."""
-    oversized: frozenset[int] = frozenset()
-    """Exchanges that overflowed a context by themselves."""
+    abridged: set[int] = field(default_factory=set)
+    """Exchanges that overflowed a context by themselves, or whose images a server may have refused."""
+    hidden: set[int] = field(default_factory=set)
+    """Exchanges whose question a hook or a provider's filter stopped."""
 
     def add(self, message: Message, *, opens: bool = False) -> None:
         if opens or not self.messages:

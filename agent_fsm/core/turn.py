@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.errors import ContentFilterError, ContextOverflowError, Failure, ModelError, TurnCancelledError
 from agent_fsm.core.messages import NO_USAGE, ToolCall, ToolResult, Usage, UserMessage
 from agent_fsm.core.transcript import Transcript
 
@@ -92,6 +93,16 @@ class Turn:
     def hear(self, message: UserMessage, transcript: Transcript, *, opens: bool) -> None:
         transcript.add(message, opens=opens)
         self.unanswered = True
+
+    def mark_if_unfit(self, error: Failure, transcript: Transcript) -> None:
+        """A turn that ended this way would, if the model were shown it as it is, end every later turn too."""
+        last, unheard = len(transcript.starts) - 1, self.spent.steps == 0 and transcript.starts[-1] == self.start
+        vetoed = error.kind == TurnCancelledError.__name__ and self.cancel_reason is None
+        has_images = any(message.role == "user" and message.images for message in transcript.exchange(last))
+        if unheard and (vetoed or error.kind == ContentFilterError.__name__):
+            transcript.hidden.add(last)
+        elif error.kind == ContextOverflowError.__name__ or (has_images and error.kind == ModelError.__name__):
+            transcript.abridged.add(last)
 
     def apply(self, event: ev.Event, transcript: Transcript) -> None:
         """Fold an event that concerns the turn and its history alone."""

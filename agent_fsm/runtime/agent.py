@@ -44,6 +44,19 @@ class Limits:
                 raise ConfigurationError(f"Limits({name}={value!r}) can't be negative.")
 
 
+_KINDS: dict[str, Any] = {
+    "name": str,
+    "instructions": str | Callable,
+    "workflow": Workflow | None,
+    "memory": Memory,
+    "settings": ModelSettings,
+    "retry": RetryPolicy,
+    "limits": Limits,
+    "max_steps": int,
+    "tool_concurrency": int,
+}
+
+
 @dataclass(frozen=True, eq=False)
 class Agent(Generic[Output]):
     """A model with its instructions, tools and policies. It is immutable, and any number of machines share it."""
@@ -72,12 +85,11 @@ class Agent(Generic[Output]):
     _roles: dict[str | None, Role] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        for name, kind in _KINDS.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise ConfigurationError(f"An agent's {name} can't be of type {type(value).__name__}.")
         if self.max_steps < 1 or self.tool_concurrency < 1:
             raise ConfigurationError("An agent's max_steps and tool_concurrency must be at least 1.")
-        if not (isinstance(self.instructions, str) or callable(self.instructions)):
-            raise ConfigurationError(
-                f"instructions must be text or a function, not {type(self.instructions).__name__}."
-            )
         # Keep the prepared forms, so that a copy made by `replace` shares their clients and schemas.
         prepared = vars(self)
         prepared["model"] = resolve_model(self.model)
@@ -112,3 +124,9 @@ class Agent(Generic[Output]):
                 )
             return self._roles[None]
         return self._roles[self.workflow.chart.initial if state is None else self.workflow.state(state).name]
+
+
+def check_agent(agent: Agent[Any]) -> Agent[Any]:
+    if not isinstance(agent, Agent):
+        raise ConfigurationError(f"Expected an Agent, such as Agent('openai:gpt-5-mini'), not {agent!r}.")
+    return agent

@@ -1,5 +1,6 @@
 """Stored conversations as data: list, export, import, fork, delete and prune. None of this needs an agent."""
 
+import io
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -21,12 +22,13 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
-from agent_fsm.runtime.inputs import check_id
+from agent_fsm.runtime.inputs import MAX_ID_CHARS, check_id
 from agent_fsm.runtime.journal import fold
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import ConversationInfo, Query, Store
 
 _PAGE = 1000
+_MAX_LINKED_ID = 2 * MAX_ID_CHARS
 _MAX_LINE = 256 * 2**20
 _NOT_RESUMED = "The conversation was copied while this was unfinished."
 
@@ -47,12 +49,14 @@ class Archive:
 
     async def events(self, id: str, limit: int | None = None) -> Sequence[ev.Event]:
         """A conversation's journal."""
-        if events := await self._store.read(check_id(id, "conversation"), limit=limit):
+        if events := await self._store.read(check_id(id, "conversation", _MAX_LINKED_ID), limit=limit):
             return events
         raise UnknownConversationError(f"There is no conversation {id!r} in the store.")
 
     async def export(self, id: str, file: BinaryIO) -> None:
         """Write a conversation, and those of any agents that it called, as JSON Lines."""
+        if isinstance(file, io.TextIOBase) or not hasattr(file, "writelines"):
+            raise InputError("export writes to a file that is open in binary mode, as by open(path, 'wb').")
         for member in await self._family(id):
             events = await self.events(member)
             header = {"agent_fsm": codec.FORMAT_VERSION, "conversation": member, "events": len(events)}

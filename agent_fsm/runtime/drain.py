@@ -3,10 +3,12 @@
 import asyncio
 import contextvars
 import logging
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -16,21 +18,23 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, CallbackError, MachineClosedError, StoreError, UnknownConversationError
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import bind_ids, log
-from agent_fsm.runtime import tracing, user_code
+from agent_fsm.runtime import tracing
+from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.context import Context
 from agent_fsm.runtime.executor import execute
 from agent_fsm.runtime.hooks import Hooks
+from agent_fsm.runtime.interrupts import Interrupted
 from agent_fsm.runtime.journal import Decide
 from agent_fsm.runtime.run import Run
-from agent_fsm.runtime.tasks import loop_is_ending, start
+from agent_fsm.runtime.tasks import Task, start
 
 if TYPE_CHECKING:
     from agent_fsm.runtime.worker import Worker
 
 OWNER_POLL = 0.1
 """Seconds between looks at whether the process that owns the turn still lives."""
-STORE_PATIENCE = 7
-"""Failures in a row, about five seconds' worth, after which those who wait are told. The write is still retried."""
+STORE_PATIENCE = 5.0
+"""Seconds of failing writes after which those who wait are told. The write is still retried."""
 
 
 @dataclass(slots=True)
@@ -40,12 +44,14 @@ class Sent:
     context: contextvars.Context
     hooks: tuple[Hooks, ...] = ()
     error: AgentError | None = None
+    agent: Agent[Any] | None = None
+    """The agent that answered, which may since have been swapped."""
 
 
 class Drain:
     """Each message gets a fresh task, so that its turn runs in its sender's context."""
 
-    __slots__ = ("_message_id", "_run", "_waiting", "_worker", "engaged", "fault", "sent", "task")
+    __slots__ = ("_message_id", "_run", "_slots", "_waiting", "_worker", "engaged", "fault", "sent", "task")
 
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
@@ -54,10 +60,11 @@ class Drain:
         """Whether this process has been given a reason to work. One that has only read the conversation has none."""
         self.fault: AgentError | None = None
         """Why no progress can be expected for now."""
-        self.task: asyncio.Task[None] | None = None
+        self.task: Task | None = None
         self._message_id = ""
         self._waiting: anyio.CancelScope | None = None
         self._run: Run | None = None
+        self._slots: anyio.Semaphore | None = None
 
     @property
     def holds_hooks(self) -> bool:
@@ -66,7 +73,7 @@ class Drain:
     @property
     def is_crashing(self) -> bool:
         task = self.task
-        return self.fault is not None or bool(task and (task.cancelled() or (task.cancelling() and loop_is_ending())))
+        return self.fault is not None or bool(task and (task.cancelled() or task.outlived_its_loop))
 
     def is_handing_over(self, message_id: str) -> bool:
         """Whether a message's outcome is still on its way to the hooks and the callback, who hear of it first."""
@@ -82,6 +89,12 @@ class Drain:
         if self._waiting:
             self._waiting.cancel()
 
+    def abort(self) -> None:
+        if self.task:
+            self.task.cancel()
+        if self._run:
+            self._run.interrupt()  # In case the code that is running swallows that.
+
     def halt(self, fault: AgentError) -> None:
         self.fault, self.engaged = fault, False
         self._worker.signals.send_all()
@@ -95,8 +108,8 @@ class Drain:
         turn = conversation.turn
         told_to_stop = turn is not None and turn.cancel_reason is not None
         if run := self._run:
-            if told_to_stop or not (run.owns or run.ended):
-                run.scope.cancel()
+            if not run.ended and (told_to_stop or not run.owns):
+                run.interrupt()
         elif self._waiting and (told_to_stop or not self._is_due()):
             self._waiting.cancel()
         if conversation.state is AgentState.AWAITING_APPROVAL:
@@ -132,16 +145,19 @@ class Drain:
         if not await home.ownership.may_take(worker.id, claimant):
             with anyio.CancelScope() as self._waiting:
                 await asyncio.sleep(OWNER_POLL)
+                with suppress(StoreError):  # The store's notices may have gone to a loop that has ended.
+                    await worker.journal.catch_up()
             return
 
         def take(now: Conversation) -> list[ev.Event]:
             return decisions.take(now, message_id, owner) if self._is_due() and now.claimant == claimant else []
 
-        # A turn that another is waiting for shares its place, and one that need only be closed needs none.
+        # A linked conversation runs in its parent's place, and a turn that need only be closed needs none.
         closing = conversation.turn is not None and conversation.turn.cancel_reason is not None
-        slots = None if closing or user_code.waiters() else home.slots
-        if slots and not await self._acquire(slots):
-            return
+        if (slots := home.slots) and not (closing or conversation.parent):
+            if not await self._acquire(slots):
+                return
+            self._slots = slots
         try:
             if await self.persist(take) and (turn := conversation.turn) and turn.owner == owner:
                 hooks = sent.hooks if (sent := self.sent.get(message_id)) else ()
@@ -149,8 +165,12 @@ class Drain:
                 await tracing.tracer.turn(run, execute(run, has_live_objects=bool(hooks)))
                 await self._hand_over(run)
         finally:
-            if slots:
-                slots.release()
+            self.give_up_place()
+
+    def give_up_place(self) -> None:
+        if slots := self._slots:
+            self._slots = None
+            slots.release()
 
     async def _acquire(self, slots: anyio.Semaphore) -> bool:
         if slots.value:
@@ -167,20 +187,20 @@ class Drain:
             return
         listeners: list[Callable[..., object]] = [partial(hook, Context(run)) for hook in run.listeners("turn_end")]
         if listeners or worker.callback:
-            reply = worker.reply(run.turn.id, run.error)
+            reply = worker.reply(run.turn.id, run)
             if worker.callback and reply.text:
                 listeners.append(worker.callback)
             for listener in listeners:
                 try:
                     await run.call("A turn_end hook or the response callback", listener, reply)
-                except CallbackError:
+                except (CallbackError, Interrupted):
                     continue  # It has been logged, and the outcome stands.
 
     def _after_work(self, task: asyncio.Task[None]) -> None:
         run, self._run, self._waiting, self.task = self._run, None, None, None
         if run:
             for message_id in run.ended:
-                self._settle(message_id, run.error)
+                self._settle(message_id, run)
         if task.cancelled():
             self.halt(self.fault or MachineClosedError("The turn's task was stopped. The next input resumes it."))
         elif isinstance(error := task.exception(), UnknownConversationError):
@@ -190,27 +210,30 @@ class Drain:
             self.halt(error if isinstance(error, AgentError) else AgentError(f"The turn's task broke: {error!r}"))
         self._wake()
 
-    def _settle(self, message_id: str, error: AgentError | None) -> None:
+    def _settle(self, message_id: str, run: Run | None) -> None:
         if message_id in self._worker.conversation.outcomes and (sent := self.sent.pop(message_id, None)):
-            sent.error = error
+            if run:
+                sent.error, sent.agent = run.error, run.agent
             if sent.hooks:
                 self._worker.pin()
         self._worker.signals.send(message_id)
 
     async def persist(self, decide: Decide) -> bool:
         """Append progress, however long the store takes to accept it."""
-        failures = 0
+        failures, started, fault = 0, time.monotonic(), None
 
         async def on_failure(error: StoreError) -> None:
-            nonlocal failures
+            nonlocal failures, fault
             failures += 1
             log(logging.ERROR, "store_write_failed", error=str(error), failures=failures)
-            if failures == STORE_PATIENCE:
-                self.fault = StoreError(f"{error} The message is stored, and its turn goes on once writes succeed.")
+            if self.fault is None and time.monotonic() - started >= STORE_PATIENCE:
+                self.fault = fault = StoreError(
+                    f"{error} The message is stored, and its turn goes on once writes succeed."
+                )
                 self._worker.signals.send_all()
             await asyncio.sleep(min(0.05 * 2 ** min(failures, 6), 2))
 
         appended = await self._worker.journal.append(decide, on_failure)
-        if failures >= STORE_PATIENCE and not self._worker.stopped:
+        if self.fault is fault:
             self.fault = None
         return appended

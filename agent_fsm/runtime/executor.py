@@ -3,17 +3,25 @@
 It keeps no position of its own, so resuming after a pause or a crash is the same as going on.
 """
 
+import asyncio
 import logging
-
-import anyio
 
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
-from agent_fsm.core.errors import AgentError, ModelError, ResumeError, UnknownConversationError
+from agent_fsm.core.errors import (
+    AgentError,
+    CallbackError,
+    Failure,
+    ModelError,
+    ResumeError,
+    TurnCancelledError,
+    UnknownConversationError,
+)
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.log import log
 from agent_fsm.runtime import flow
-from agent_fsm.runtime.model_step import call_model
+from agent_fsm.runtime.interrupts import Interrupted
+from agent_fsm.runtime.model_step import call_model, check_budgets
 from agent_fsm.runtime.run import FencedError, Run
 from agent_fsm.runtime.tool_step import call_tools, recall_delegates
 
@@ -46,15 +54,15 @@ async def _within_time(run: Run, has_live_objects: bool) -> None:
     if run.turn.message.holder and not has_live_objects:
         raise ResumeError("This message was sent with hooks, which are gone with their process. Send it again.")
     clock, seconds = run.worker.home.clock, run.agent.limits.seconds
-    disarm = None if seconds is None else clock.call_at(run.turn.spent.since + seconds, run.scope.cancel)
+    disarm = None if seconds is None else clock.call_at(run.turn.spent.since + seconds, run.time_out)
     try:
-        with run.scope:
-            await _advance(run)
+        await _advance(run)
+    except Interrupted:
+        if run.owns:
+            run.check()
     finally:
         if disarm:
             disarm()
-    if run.owns:
-        run.check()
 
 
 async def _advance(run: Run) -> None:
@@ -69,13 +77,15 @@ async def _advance(run: Run) -> None:
             continue
         run.cast()
         if conversation.state is AgentState.ERROR:
-            await run.worker.home.clock.sleep_until(turn.attempts.retry_at)
+            with run.waiting():
+                await run.worker.home.clock.sleep_until(turn.attempts.retry_at)
             await run.begin(*decisions.moves(conversation.state, "retry", message_id=turn.id))
         elif run.agent.workflow and await flow.advance(run):
-            await anyio.lowlevel.checkpoint()  # A loop of code states need never wait for anything else.
+            await asyncio.sleep(0)  # A loop of code states need never wait for anything else.
         elif not turn.unanswered or (run.role.state and run.role.state.run):
             await run.end(None)
-        elif (steering := next(iter(conversation.queue.steering.values()), None)) and not steering.move:
+        elif conversation.queue.steering and (steering := _steering(run)):
+            check_budgets(run)  # If no model call is left, the message is better off with a turn of its own.
             await _admit(run, steering)
         else:
             try:
@@ -85,12 +95,21 @@ async def _advance(run: Run) -> None:
                     raise
 
 
+def _steering(run: Run) -> ev.MessageAccepted | None:
+    """The next message that may join the turn. Tools and hooks go by the turn's metadata, so it must have the same."""
+    waiting = run.conversation.queue.steering.values()
+    return next((m for m in waiting if not m.move and m.metadata == run.turn.message.metadata), None)
+
+
 async def _admit(run: Run, message: ev.MessageAccepted) -> None:
-    joined = ev.MessageJoined(run.turn.id, message_id=message.message_id)
-    # It may have been withdrawn, or the turn cancelled, while this waited to be appended.
-    await run.decide(
-        lambda now: [joined] if message.message_id in now.queue.steering and not run.turn.cancel_reason else []
-    )
+    id = message.message_id
+    event: ev.Event = ev.MessageJoined(run.turn.id, message_id=id)
+    try:
+        await run.hook("turn_start", message.text)
+    except (CallbackError, TurnCancelledError) as error:
+        event = ev.TurnEnded(decisions.status_of(error), Failure.of(error), message_id=id)
+    # It may have been withdrawn, or the turn told to stop, in the meantime.
+    await run.decide(lambda now: [event] if id in now.queue.steering and not run.told_to_stop else [])
 
 
 async def _give_up(run: Run, error: AgentError) -> None:

@@ -130,8 +130,7 @@ async def _answer_request(run: Run, message: ev.MessageAccepted) -> None:
         await (run.end(refusal, events) if refusal else run.begin(*events))
         return
     if refusal:
-        status = ev.Status.CANCELLED if isinstance(refusal, TurnCancelledError) else ev.Status.FAILED
-        events.append(ev.TurnEnded(status, Failure.of(refusal), message_id=message.message_id))
+        events.append(ev.TurnEnded(decisions.status_of(refusal), Failure.of(refusal), message_id=message.message_id))
     else:  # The move is made whatever becomes of the turn, so its sender need not share that outcome.
         events.append(ev.TurnEnded(ev.Status.ANSWERED, message_id=message.message_id))
     await run.decide(lambda latest: events if message.message_id in latest.queue.steering else [])

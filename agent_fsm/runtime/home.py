@@ -11,10 +11,9 @@ import anyio
 
 from agent_fsm.core.errors import ConfigurationError, MachineClosedError
 from agent_fsm.log import log
-from agent_fsm.runtime.agent import Agent
+from agent_fsm.runtime.agent import Agent, check_agent
 from agent_fsm.runtime.alarm import Alarm
 from agent_fsm.runtime.clock import Clock
-from agent_fsm.runtime.reply import Reply
 from agent_fsm.runtime.subscriptions import Feed
 from agent_fsm.runtime.tasks import start
 from agent_fsm.runtime.worker import Worker
@@ -29,8 +28,7 @@ class Home:
     closed = False
 
     def __init__(self, agent: Agent[Any], store: Store, ownership: Ownership, clock: Clock, max_queue: int) -> None:
-        if not isinstance(agent, Agent):
-            raise ConfigurationError(f"Expected an Agent, such as Agent('openai:gpt-5-mini'), not {agent!r}.")
+        check_agent(agent)
         if max_queue < 1:
             raise ConfigurationError("max_queue must be at least 1.")
         self.agent, self.store, self.ownership, self.clock, self.max_queue = agent, store, ownership, clock, max_queue
@@ -55,15 +53,6 @@ class Home:
             worker.agent._role(visit.state)
         return worker
 
-    async def reply(self, id: str, message_id: str) -> Reply[Any] | None:
-        """The reply to a message that has ended, even after closing. A deleted conversation has none."""
-        worker = self.workers.get(id) or Worker(id, self)
-        if message_id not in worker.conversation.outcomes:
-            await worker.refresh()
-        conversation = worker.conversation
-        # A linked conversation's answer is its parent's tool result, not something to send to a user.
-        return worker.reply(message_id) if message_id in conversation.outcomes and not conversation.parent else None
-
     def forget(self, worker: Worker) -> None:
         self.pinned.discard(worker)
         if self.workers.get(worker.id) is worker:
@@ -76,6 +65,8 @@ class Home:
                 self.spawn(stale.refresh())
             self.alarm.expect(self.clock.now())
             return
+        if notice.seq == 0 and self.feed:
+            self.feed.forget(notice.id)
         if notice.deadline is not None:
             self.alarm.expect(notice.deadline)
         if (worker := self.workers.get(notice.id)) is None:

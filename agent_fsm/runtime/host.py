@@ -14,7 +14,8 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError, ConfigurationError, MachineClosedError
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import log
-from agent_fsm.runtime.agent import Agent
+from agent_fsm.runtime import user_code
+from agent_fsm.runtime.agent import Agent, check_agent
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.runtime.home import Home
@@ -28,6 +29,7 @@ from agent_fsm.stores.memory import MemoryStore
 
 Output = TypeVar("Output", default=None)
 
+_FOLDS = 128
 UNFINISHED = Query(states=[state.value for state in AgentState if state not in {*IDLE_STATES, AgentState.CLOSED}])
 
 
@@ -45,11 +47,30 @@ class _Updates(Subscription[Update[Any]]):
     def __init__(self, home: Home, *, deltas: bool) -> None:
         super().__init__(home.store, None, deltas=deltas)
         self._home = home
+        self._folds: dict[str, Worker] = {}
+        """Conversations that had left memory when their replies were wanted, for as long as more of them are owed."""
+
+    def _lost(self, id: str) -> None:
+        """The other conversations go on."""
+
+    async def _reply(self, id: str, message_id: str) -> Reply[Any] | None:
+        worker = self._folds.pop(id, None) or self._home.workers.get(id) or Worker(id, self._home)
+        if message_id not in worker.conversation.outcomes:
+            await worker.refresh()
+        if len(self._buffer) > 1 or self._behind:
+            self._folds[id] = worker
+            if len(self._folds) > _FOLDS:
+                del self._folds[next(iter(self._folds))]
+        else:
+            self._folds.clear()
+        conversation = worker.conversation
+        # A linked conversation's answer is its parent's tool result, not something to send to a user.
+        return worker.reply(message_id) if message_id in conversation.outcomes and not conversation.parent else None
 
     async def __anext__(self) -> Update[Any]:
         await self._fill()
         id, event, _ = self._buffer[0]  # It stays in the buffer until it can be returned, in case this is cancelled.
-        reply = await self._home.reply(id, event.message_id) if isinstance(event, ev.TurnEnded) else None
+        reply = await self._reply(id, event.message_id) if isinstance(event, ev.TurnEnded) else None
         return Update(*self._pop(), reply)
 
 
@@ -78,6 +99,8 @@ class AgentHost(Generic[Output]):
     ) -> None:
         if max_turns < 1 or max_idle < 0:
             raise ConfigurationError("max_turns must be at least 1, and max_idle can't be negative.")
+        if store is not None and not hasattr(store, "ownership"):
+            raise ConfigurationError("store must be a Store, such as SQLiteStore(path), not its path or URL.")
         self.store = MemoryStore() if store is None else store
         self.archive = Archive(self.store, clock)
         """Lists, exports, imports, forks and deletes the stored conversations."""
@@ -97,7 +120,7 @@ class AgentHost(Generic[Output]):
 
     @agent.setter
     def agent(self, agent: Agent[Output]) -> None:
-        self._home.agent = agent
+        self._home.agent = check_agent(agent)
 
     async def open(self, id: str) -> ChatAgentStateMachine[Output]:
         """The one machine for a conversation, new or stored. Opening only reads."""
@@ -140,7 +163,7 @@ class AgentHost(Generic[Output]):
         return updates
 
     async def _start(self) -> None:
-        if self._closing:
+        if self._closing and not user_code.waiters():  # A turn that is finishing may still read other conversations.
             raise MachineClosedError("The host is closed.")
         loop = asyncio.get_running_loop()
         if self._watching and self._watching[0] is loop:

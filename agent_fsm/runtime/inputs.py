@@ -10,12 +10,13 @@ from typing import Any, TypeAlias, TypedDict, get_args
 from pydantic_core import to_json
 
 from agent_fsm.core import events as ev
-from agent_fsm.core.errors import InputError
+from agent_fsm.core.errors import InputError, StoreError
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, well_formed
 from agent_fsm.core.transcript import history_fault
 from agent_fsm.runtime.data import read_back
 from agent_fsm.runtime.hooks import Hooks
 from agent_fsm.runtime.ids import new_call_id, new_id
+from agent_fsm.stores import codec
 
 Image: TypeAlias = str | os.PathLike[str] | bytes
 
@@ -47,9 +48,9 @@ class MessageOptions(TypedDict, total=False):
     """The caller's id for the message. Sending it again gives the first outcome, and runs nothing."""
 
 
-def check_id(id: object, what: str) -> str:
-    if not isinstance(id, str) or not 0 < len(id) <= MAX_ID_CHARS or "\0" in id or well_formed(id) != id:
-        raise InputError(f"A {what} id must be text of 1 to {MAX_ID_CHARS} characters, with no NUL or lone surrogate.")
+def check_id(id: object, what: str, limit: int = MAX_ID_CHARS) -> str:
+    if not isinstance(id, str) or not 0 < len(id) <= limit or "\0" in id or well_formed(id) != id:
+        raise InputError(f"A {what} id must be text of 1 to {limit} characters, with no NUL or lone surrogate.")
     return id
 
 
@@ -86,7 +87,7 @@ def build_message(
     if when_busy is not None and when_busy not in get_args(ev.WhenBusy):
         raise InputError(f"when_busy must be one of {get_args(ev.WhenBusy)}, not {when_busy!r}.")
     images, metadata = options.get("images"), options.get("metadata")
-    if isinstance(images, str | bytes | os.PathLike):
+    if not isinstance(images, list | tuple | None):
         raise InputError("images is a list: write images=[...] even for one.")
     return ev.MessageAccepted(
         message_id=message_id(options.get("message_id")),
@@ -133,7 +134,7 @@ def _image_url(image: Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
-def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.HistoryImported:
+def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.Event:
     """Take our own messages, or Chat Completions dictionaries. Calls get ids that every server accepts."""
     messages: list[Message] = []
     names: dict[str, str] = {}
@@ -154,7 +155,11 @@ def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.HistoryImp
             messages[index], ids = replace(message, tool_calls=calls), [call.id for call in reversed(calls)]
         elif message.role == "tool":
             messages[index] = replace(message, call_id=ids.pop())
-    return ev.HistoryImported(tuple(messages))
+    try:  # What can't be read back would close the conversation for good.
+        (imported,) = codec.decode([codec.encode(ev.HistoryImported(tuple(messages)))], "The history")
+    except (StoreError, ValueError) as error:
+        raise InputError(f"The history can't be stored: {error}") from error
+    return imported
 
 
 def _from_chat(item: Mapping[str, Any], names: Mapping[str, str]) -> Message:

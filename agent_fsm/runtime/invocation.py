@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+import reprlib
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ from agent_fsm.core.errors import DeadlockError, InputError, ToolError
 from agent_fsm.core.messages import ToolCall, ToolResult, Usage, well_formed
 from agent_fsm.runtime import user_code
 from agent_fsm.runtime.context import Context
+from agent_fsm.runtime.interrupts import Interrupted, Interruptible
 from agent_fsm.runtime.memory import clip
 from agent_fsm.runtime.run import Run
 from agent_fsm.runtime.tools import Tool
@@ -40,17 +43,26 @@ async def invoke(
 ) -> Any:
     """Call a function with its arguments bound, in a thread if it is sync, within its timeout."""
     function = bound if tool.is_async else partial(_in_thread, bound, if_late)
-    if tool.timeout is None:
-        return await user_code.call(run.worker, function)
-    with anyio.move_on_after(tool.timeout):
-        return await user_code.call(run.worker, function)
-    raise TimedOutError
+    with run.waiting():
+        if tool.timeout is None:
+            return await user_code.call(run.worker, function)
+        try:
+            with Interruptible(set(), after=tool.timeout):
+                return await user_code.call(run.worker, function)
+        except Interrupted:
+            raise TimedOutError from None
 
 
 async def _in_thread(function: Callable[[], Any], if_late: Callable[[asyncio.Task[Any]], None] | None) -> Any:
+    def guarded() -> Any:
+        try:
+            return function()
+        except SystemExit as error:
+            raise user_code.ExitError from error
+
     # With a limiter of its own, a call never waits for a thread and then starts after it has been given up.
     limiter = anyio.CapacityLimiter(1)
-    thread = asyncio.create_task(anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter))
+    thread = asyncio.create_task(anyio.to_thread.run_sync(guarded, abandon_on_cancel=True, limiter=limiter))
     try:
         result = await asyncio.shield(thread)
     except asyncio.CancelledError:
@@ -97,7 +109,8 @@ async def run_call(
 
 async def _report(call: ToolCall, running: Awaitable[Any], timeout: float | None = None) -> Report:
     try:
-        value = await running
+        if isinstance(value := await running, Iterator):
+            value = list(value)
     except TimedOutError:
         return Report(decisions.unknown_outcome(call, f"the tool did not finish in {timeout} seconds.").text, True)
     except (ToolError, DeadlockError) as error:
@@ -110,7 +123,7 @@ async def _report(call: ToolCall, running: Awaitable[Any], timeout: float | None
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    try:
+    # The tool has had its effect, so an awkward value must not make it a failure.
+    with suppress(Exception):
         return to_json(value, fallback=str).decode()
-    except ValueError:
-        return repr(value)  # The tool has had its effect, so an awkward value must not make it a failure.
+    return reprlib.repr(value)

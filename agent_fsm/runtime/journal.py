@@ -44,7 +44,7 @@ class Journal:
 
         With `on_failure`, a write that fails is tried again each time that it returns.
         """
-        unsure: list[tuple[int, float]] = []
+        unsure: list[Sequence[Event]] = []
         while True:
             try:
                 async with self._lock:
@@ -80,7 +80,7 @@ class Journal:
         """Whether a notice that the stored journal ends at `seq` is news. Those of our own writes are not."""
         return seq == 0 or (seq > self.conversation.seq and seq != self._writing)
 
-    async def _append(self, decide: Decide, unsure: list[tuple[int, float]]) -> bool:
+    async def _append(self, decide: Decide, unsure: list[Sequence[Event]]) -> bool:
         conversation = self.conversation
         # An event that has been stamped before may be in the store's hands, so each further try takes a copy.
         while events := [replace(event) if event.seq else event for event in decide(conversation)]:
@@ -103,7 +103,7 @@ class Journal:
                     continue
             except StoreError:
                 self._writing = 0
-                unsure.append((events[-1].seq, now))
+                unsure.append(events)
                 if interruption is None:
                     raise
             else:
@@ -115,10 +115,11 @@ class Journal:
             return True
         return False
 
-    async def _landed(self, unsure: list[tuple[int, float]]) -> bool:
+    async def _landed(self, unsure: list[Sequence[Event]]) -> bool:
         """Whether a write that reported failure went through after all, as when a connection drops at commit."""
-        for seq, time in unsure:
-            if seq <= self.conversation.seq and (await self._store.read(self.id, seq - 1, 1))[0].time == time:
+        for events in (events for events in unsure if events[-1].seq <= self.conversation.seq):
+            stored = await self._store.read(self.id, events[0].seq - 1, len(events))
+            if list(stored) == list(events) and stored[0].time == events[0].time:
                 return True
         return False
 

@@ -1,6 +1,7 @@
 """ChatAgentStateMachine: one conversation, as the application sees it."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack
@@ -16,8 +17,8 @@ from agent_fsm.core.errors import ConfigurationError, IllegalTransitionError, In
 from agent_fsm.core.lifecycle import LIFECYCLE, AgentState
 from agent_fsm.core.messages import Message, Usage, well_formed
 from agent_fsm.core.workflow import Transition
-from agent_fsm.runtime import flow, inputs
-from agent_fsm.runtime.agent import Agent
+from agent_fsm.runtime import flow, inputs, user_code
+from agent_fsm.runtime.agent import Agent, check_agent
 from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.runtime.data import describe
 from agent_fsm.runtime.home import Home
@@ -81,7 +82,8 @@ class ChatAgentStateMachine(Generic[Output]):
         """`process_message` for scripts: it blocks, on an event loop of its own."""
         if asyncio._get_running_loop():
             raise ConfigurationError("ask() would block the running event loop. Use `await process_message(...)`.")
-        return asyncio.run(self.process_message(text, **options))
+        with vars(self).setdefault("_asking", threading.Lock()):  # A machine is on one loop at a time.
+            return asyncio.run(self.process_message(text, **options))
 
     async def submit(self, text: str, **options: Unpack[MessageOptions]) -> Ticket[Output]:
         """Send a message, and return as soon as it has been accepted."""
@@ -156,6 +158,8 @@ class ChatAgentStateMachine(Generic[Output]):
                 tool.signature.parse(to_json(arguments).decode())
             except ValidationError as error:
                 raise InputError(f"The arguments do not fit the tool '{name}'. {describe(error)}") from error
+            except Exception as error:
+                raise InputError(str(user_code.blame("Validating the arguments", error))) from error
 
     # The workflow.
 
@@ -227,7 +231,7 @@ class ChatAgentStateMachine(Generic[Output]):
 
     @agent.setter
     def agent(self, agent: Agent[Output]) -> None:
-        self._worker.own_agent = agent
+        self._worker.own_agent = check_agent(agent)
         self._worker.pin()
 
     @property
@@ -294,8 +298,16 @@ class ChatAgentStateMachine(Generic[Output]):
 
     async def aclose(self, *, cancel: bool = False) -> None:
         """Take no more messages, finish or cancel those that were accepted, and end the subscriptions."""
-        self._worker.refuse_if_caller("aclose()")
-        await (self._worker.home if self._alone else self._worker).close(cancel=cancel)
+        worker = self._worker
+        worker.refuse_if_caller("aclose()")
+        try:
+            await (worker.finish if self._alone else worker.close)(cancel=cancel)
+        except asyncio.CancelledError:
+            cancel = True  # Nobody could resume what a lone machine leaves.
+            raise
+        finally:
+            with anyio.CancelScope(shield=True):
+                await (worker.home.close(cancel=cancel) if self._alone else worker.release())
 
     async def __aenter__(self) -> Self:
         return self

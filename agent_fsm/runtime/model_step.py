@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import ValidationError
@@ -62,10 +63,10 @@ class _Attempt:
 async def call_model(run: Run) -> None:
     """Make one attempt. A failure that can be retried leaves the lifecycle in Error; any other is raised."""
     turn, role, memory = run.turn, run.role, run.agent.memory
-    _check_budgets(run)
+    check_budgets(run)
     model = role.models[min(turn.attempts.fallbacks, len(role.models) - 1)]
     if isinstance(memory, Summary) and turn.attempts.failures == 0 and await summarise(run, memory, model):
-        _check_budgets(run)
+        check_budgets(run)
     instructions, tools = await _instructions(run), await _tools(run)
     messages, first = recall(run.conversation.transcript, memory, model.name, turn.attempts.trim)
     request = Request(instructions, messages, tools, role.output.schema if role.output else None, role.settings)
@@ -75,7 +76,8 @@ async def call_model(run: Run) -> None:
     attempt = _Attempt(run, model)
     run.unsaved = attempt.interrupted
     try:
-        completion = await tracing.tracer.model(run, model, request, model.complete(request, attempt))
+        with run.waiting():
+            completion = await tracing.tracer.model(run, model, request, model.complete(request, attempt))
     except ModelError as error:
         run.unsaved = None
         await _failed(run, attempt, error, first)
@@ -83,7 +85,7 @@ async def call_model(run: Run) -> None:
         await _responded(run, attempt, request, completion)
 
 
-def _check_budgets(run: Run) -> None:
+def check_budgets(run: Run) -> None:
     spent, limits = run.turn.spent, run.agent.limits
     for used, limit, unit in (
         (spent.steps, run.turn.overrides.max_steps or run.agent.max_steps, "steps (max_steps)"),
@@ -117,7 +119,7 @@ async def _responded(run: Run, attempt: _Attempt, request: Request, completion: 
         estimate = estimate_tokens([*request.messages, message]) + len(request.instructions) // 4
     responded = attempt.responded(message, usage=usage, estimated_tokens=estimate)
     # Nothing is recorded as a reply until it has passed the hooks and the output type, so a crash skips neither.
-    run.unsaved = lambda: [replace(responded, message=replace(message, interrupted=True))]
+    run.unsaved = partial(_rejected, responded)
     await run.hook("after_model", message)
     follows = [] if message.tool_calls or run.role.output is None else _checked(run, run.role.output, message)
     run.unsaved = None
@@ -125,6 +127,16 @@ async def _responded(run: Run, attempt: _Attempt, request: Request, completion: 
         await run.record(responded, *follows)
     else:
         await run.end(None, [responded])
+
+
+def _rejected(responded: ev.ModelResponded) -> list[ev.Event]:
+    """A reply that was stopped, with its calls closed in the same append, so that no crash can let them run."""
+    message = replace(responded.message, interrupted=True)
+    results = (decisions.refusal(call, "Not run: the turn ended first.") for call in message.tool_calls)
+    return [
+        replace(responded, message=message),
+        *(ev.ToolFinished(r, message_id=responded.message_id) for r in results),
+    ]
 
 
 def _with_ids(run: Run, message: AssistantMessage) -> AssistantMessage:

@@ -58,7 +58,7 @@ class Role:
 
 
 def prepare_tools(tools: Sequence[Any]) -> tuple[Tool[..., Any] | ToolSource, ...]:
-    if callable(tools) or hasattr(tools, "list_tools"):
+    if not isinstance(tools, Iterable) or isinstance(tools, str):
         raise ConfigurationError("tools is a list: write tools=[...] even for one.")
     return tuple(item if hasattr(item, "list_tools") else tool(item) for item in tools)
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import anyio
-
 from agent_fsm.core import decisions
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure, LimitError, TurnCancelledError
@@ -13,6 +11,7 @@ from agent_fsm.core.turn import Turn
 from agent_fsm.runtime import user_code
 from agent_fsm.runtime.context import Context
 from agent_fsm.runtime.hooks import Cancel, Deny, Hooks
+from agent_fsm.runtime.interrupts import Interruptible
 from agent_fsm.runtime.journal import Decide
 from agent_fsm.runtime.roles import Role, Toolset
 
@@ -33,17 +32,18 @@ class Run:
         self.role: Role = self.agent._roles[None]
         self.tools: Toolset | None = None
         """The tools that the model was offered in this step."""
-        self.scope = anyio.CancelScope()
         self.unsaved: Callable[[], list[Event]] | None = None
         """What the model has said in a call that is under way, should the turn end there."""
         self.ended: tuple[str, ...] = ()
         self.error: AgentError | None = None
         self._epoch, self._hooks = turn.epoch, hooks
+        self._waits: set[Interruptible] = set()
+        self._out_of_time = False
 
     @property
     def owns(self) -> bool:
-        """False once the turn has ended, paused or been taken over."""
-        return self.conversation.turn is self.turn and self.turn.epoch == self._epoch
+        """False once the turn has ended, paused, been taken over or been dropped."""
+        return self.conversation.turn is self.turn and self.turn.epoch == self._epoch and not self.worker.stopped
 
     def cast(self) -> None:
         """Take up the agent and the workflow state as they are now. They hold for one step."""
@@ -53,13 +53,28 @@ class Run:
 
     @property
     def told_to_stop(self) -> bool:
-        return self.turn.cancel_reason is not None or self.scope.cancel_called
+        return self.turn.cancel_reason is not None or self._out_of_time
+
+    def waiting(self) -> Interruptible:
+        """A block that waits for something outside. Only these are cut short when the turn must stop."""
+        block = Interruptible(self._waits)
+        if self.told_to_stop and not self.ended:
+            block.interrupt()
+        return block
+
+    def interrupt(self) -> None:
+        for block in self._waits:
+            block.interrupt()
+
+    def time_out(self) -> None:
+        self._out_of_time = True
+        self.interrupt()
 
     def check(self) -> None:
         """Raise if the turn has been told to stop."""
         if self.turn.cancel_reason is not None:
             raise TurnCancelledError(self.turn.cancel_reason)
-        if self.scope.cancel_called:
+        if self._out_of_time:
             raise LimitError(f"The turn reached its limit of {self.agent.limits.seconds} seconds.")
 
     async def decide(self, decide: Decide) -> None:
@@ -70,8 +85,7 @@ class Run:
                 raise FencedError
             return decide(conversation)
 
-        with anyio.CancelScope(shield=True):
-            await self.worker.drain.persist(fenced)
+        await self.worker.drain.persist(fenced)
 
     async def record(self, *events: Event) -> None:
         """Append what has happened."""
@@ -95,8 +109,7 @@ class Run:
             self.ended = (self.turn.id, *self.turn.joined)
             if self.error is None:
                 return [*last, *decisions.end(conversation, Status.ANSWERED)]
-            status = Status.CANCELLED if isinstance(self.error, TurnCancelledError) else Status.FAILED
-            return [*last, *decisions.end(conversation, status, Failure.of(self.error))]
+            return [*last, *decisions.end(conversation, decisions.status_of(self.error), Failure.of(self.error))]
 
         await self.decide(ending)
 
@@ -116,7 +129,8 @@ class Run:
     async def call(self, what: str, function: Callable[..., Any], *args: object) -> Any:
         """Call the application's code. If it raises, so does this, with a CallbackError."""
         try:
-            return await user_code.call(self.worker, function, *args)
+            with self.waiting():
+                return await user_code.call(self.worker, function, *args)
         except Exception as error:
             raise user_code.blame(what, error) from error
 

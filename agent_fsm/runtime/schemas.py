@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from inspect import isfunction
 from typing import Any, Generic, TypeVar
 
 from agent_fsm.core.errors import ConfigurationError
@@ -19,7 +20,9 @@ class Shape(Generic[T]):
         from pydantic import PydanticUserError, TypeAdapter
 
         try:
-            self._adapter: TypeAdapter[T] = TypeAdapter(kind)
+            self._adapter: TypeAdapter[T] = TypeAdapter(
+                kind, config={"allow_inf_nan": False} if isfunction(kind) else None
+            )
             json_schema = self._adapter.json_schema(schema_generator=_untitled())
         except PydanticUserError as error:
             raise ConfigurationError(f"'{name}' has no JSON Schema: {error.message.splitlines()[0]}") from error

@@ -26,7 +26,10 @@ class Subscription(Generic[T]):
         self._buffer: deque[tuple[str, Event, list[str] | None]] = deque()
         self._behind: dict[str, range] = {}
         """For each conversation, the sequence numbers that come after the buffer and must be read from the store."""
+        self._missed: dict[str, tuple[str | None, int]] = {}
+        """For each conversation, an attempt that has lost a delta. The rest would be text with a hole in it."""
         self._farewell: tuple[str, Event] | None = None
+        self._deleted: set[str] = set()
         self._ended = False
         self._waiter: asyncio.Future[None] | None = None
 
@@ -56,7 +59,7 @@ class Subscription(Generic[T]):
             elif self._farewell:
                 self._keep(self._farewell[0], [self._farewell[1]])
                 self._farewell = None
-            elif self._ended:
+            elif self._is_over():
                 raise StopAsyncIteration
             elif self._waiter and not self._waiter.done():
                 await asyncio.shield(self._waiter)
@@ -64,14 +67,22 @@ class Subscription(Generic[T]):
                 self._waiter = asyncio.get_running_loop().create_future()
                 await self._waiter
 
+    def _is_over(self) -> bool:
+        return self._ended
+
+    def _lost(self, id: str) -> None:
+        raise UnknownConversationError(f"Conversation {id!r} was deleted before this subscriber had read it.")
+
     async def _page(self, id: str) -> None:
         owed = self._behind[id]
         events = await self._store.read(id, owed.start - 1, min(len(owed), _BUFFERED))
         if (now := self._behind.get(id)) is None or now.start != owed.start:
             return
         del self._behind[id]
-        if not events:
-            raise UnknownConversationError(f"Conversation {id!r} was deleted before this subscriber had read it.")
+        if not events or id in self._deleted:
+            self._deleted.discard(id)
+            self._lost(id)
+            return
         if rest := now[len(events) :]:
             self._behind[id] = rest
         self._keep(id, events)
@@ -93,7 +104,11 @@ class Subscription(Generic[T]):
 
     def _push_delta(self, id: str, delta: Delta) -> None:
         buffer = self._buffer
-        if id in self._behind or (self._wants and not self._wants(delta)):
+        attempt = delta.message_id, delta.attempt
+        if self._missed.get(id) == attempt or (self._wants and not self._wants(delta)):
+            return
+        if id in self._behind:
+            self._missed[id] = attempt
             return
         if buffer:
             last_id, last, pieces = buffer[-1]
@@ -111,6 +126,8 @@ class Subscription(Generic[T]):
         if len(buffer) < _BUFFERED:
             buffer.append((id, delta, None))
             self._wake()
+        else:
+            self._missed[id] = attempt
 
     def _end(self) -> None:
         self._ended = True
@@ -152,6 +169,12 @@ class Feed:
         for ref in self._readers:
             if (reader := ref()) is not None and reader._deltas and not reader._ended:
                 reader._push_delta(id, delta)
+
+    def forget(self, id: str) -> None:
+        """A conversation has been deleted, so whatever the store has under its id is not what readers are owed."""
+        for reader in self.readers():
+            if id in reader._behind:
+                reader._deleted.add(id)
 
     def close(self, farewell: tuple[str, Event] | None = None) -> None:
         """End each subscription once it has read what it is owed, and then `farewell`."""

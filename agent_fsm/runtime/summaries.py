@@ -37,13 +37,14 @@ async def summarise(run: Run, policy: Summary, model: Model) -> bool:
     lines = [transcript.summary.text] if transcript.summary else []
     size, upto = 0, first
     while upto < end and size // 4 <= max(2 * policy.after_tokens, _LEAST_PIECE):
-        lines += (exchange := list(_lines(transcript.exchange(upto))))
+        lines += (exchange := list(_lines(transcript.exchange(upto) if upto not in transcript.hidden else ())))
         size, upto = size + sum(map(len, exchange)), upto + 1
     writer = resolve_model(policy.model) if policy.model else model
     request = Request(_INSTRUCTIONS, [UserMessage("\n\n".join(lines))])
     event: ev.Event
     try:
-        completion = await tracing.tracer.model(run, writer, request, writer.complete(request, _Unheard()))
+        with run.waiting():
+            completion = await tracing.tracer.model(run, writer, request, writer.complete(request, _Unheard()))
         if not (text := completion.message.text.strip()):
             raise ModelError("The summary was empty.")
         event = ev.HistorySummarised(well_formed(text), upto, completion.usage, message_id=run.turn.id)

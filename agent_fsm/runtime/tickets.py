@@ -29,9 +29,11 @@ class Ticket(Generic[Output]):
 
     async def _reply(self) -> Reply[Output]:
         await self._worker.wait(self.message_id)
-        reply = self._worker.reply(self.message_id, self._sent.error if self._sent else None)
+        reply = self._worker.reply(self.message_id, self._sent)
         if reply.error:
             raise reply.error
+        if reply.status is ev.Status.PAUSED:
+            await asyncio.sleep(0)  # A caller that asks again and again must not keep the decision from coming.
         return reply
 
     async def cancel(self, reason: str = "Cancelled.") -> bool:
@@ -71,10 +73,13 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
         return self._reply
 
     async def __aenter__(self) -> Self:
-        self._worker.refuse_if_caller("stream()")
+        worker, turn = self._worker, self._worker.conversation.turn
+        worker.refuse_if_caller("stream()")
+        if turn and worker.conversation.knows(self._message_id):  # It is being sent again, perhaps in mid reply.
+            self._missed[worker.id] = turn.id, turn.attempts.made + 1
         self._worker.feed.add(self)
         self._ticket = await self._send()
-        self._look()
+        worker.prepare_to_wait("stream()")
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -101,14 +106,14 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
             self._said = []
         return self._pop()[1]
 
-    def _look(self) -> None:
+    def _is_over(self) -> bool:
         try:
-            if not self._worker.has_reply(self._message_id):
-                self._worker.signals.listen(self._message_id, self._look)
-                return
+            if self._ended or self._worker.has_reply(self._message_id):
+                return True
         except AgentError:
-            pass  # The reader meets it again, once it has read what came before.
-        self._end()
+            return True  # Asking for the reply raises it again.
+        self._worker.signals.listen(self._message_id, self._wake)
+        return False
 
     async def _fill(self) -> None:
         if self._ticket is None:

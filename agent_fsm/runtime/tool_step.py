@@ -1,10 +1,10 @@
 """The second half of a step: settle which of the model's calls may run, then run them."""
 
+import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import anyio
 from pydantic_core import ValidationError, to_json, to_jsonable_python
 
 from agent_fsm.core import decisions
@@ -16,6 +16,7 @@ from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
 from agent_fsm.core.turn import Call
 from agent_fsm.runtime import flow, tracing, user_code
 from agent_fsm.runtime.data import describe, read_back
+from agent_fsm.runtime.interrupts import Interrupted
 from agent_fsm.runtime.invocation import run_call
 from agent_fsm.runtime.roles import Toolset
 from agent_fsm.runtime.run import Run
@@ -37,7 +38,8 @@ async def offered_tools(run: Run) -> Toolset:
     if run.tools is None:
         tools = Toolset() if run.turn.overrides.tools is False else run.role.tools
         if tools.sources:
-            listed = [item for source in tools.sources for item in await source.list_tools()]
+            with run.waiting():
+                listed = [item for source in tools.sources for item in await source.list_tools()]
             tools = Toolset.of([*tools.by_name.values(), *listed])
         run.tools = tools
     return run.tools
@@ -84,6 +86,8 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> _Cleared | ev.Approval 
     if decision and decision.arguments is not None:
         call = replace(call, arguments=to_json(decision.arguments).decode())
         note = f"[Approved with these arguments in place of yours: {call.arguments}]\n"
+    if call.arguments.lstrip().startswith("["):
+        return decisions.refusal(call, "Not run: the arguments must be a JSON object, not a list.")
     try:
         arguments = tool.signature.parse(call.arguments)
         given = read_back(call.arguments.encode()) if tool.needs_approval else {}
@@ -101,14 +105,14 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> _Cleared | ev.Approval 
 
 
 def _shown(given: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as the tool will get them. Defaults stay out: they are the program's, and may be private."""
+    """The arguments as the tool will get them. Defaults stay out, as they are not what the model asked for."""
     return {name: to_jsonable_python(arguments.get(name, value), fallback=str) for name, value in given.items()}
 
 
 async def _run_all(run: Run, cleared: list[_Cleared]) -> list[ev.ApprovalRequested]:
     """Run calls in order, some at once if allowed. Return the approvals that agents among them asked for."""
     requests: list[ev.ApprovalRequested] = []
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
 
     async def lane(calls: Iterator[_Cleared]) -> None:
         finished: list[ev.Event] = []
@@ -127,15 +131,15 @@ async def _run_all(run: Run, cleared: list[_Cleared]) -> list[ev.ApprovalRequest
                     await run.hook("after_tool", last.result, item.call.id)
             if finished:
                 await run.record(*finished)
-        except Exception as error:
+        except (Exception, Interrupted) as error:
             errors.append(error)
 
     calls = iter(cleared)
     lanes = min(run.turn.overrides.tool_concurrency or run.agent.tool_concurrency, len(cleared))
     if lanes > 1:
-        async with anyio.create_task_group() as group:
+        async with asyncio.TaskGroup() as group:
             for _ in range(lanes):
-                group.start_soon(lane, calls)
+                group.create_task(lane(calls))
     else:
         await lane(calls)
     if errors:

@@ -1,7 +1,8 @@
 """Tools: functions that a model may call, with a schema made from their signature and docstring."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from types import MethodType
@@ -71,7 +72,7 @@ class Tool(Generic[P, R]):
             )
         try:
             return self.given_signature or _read_signature(self)
-        except (NameError, TypeError, ValueError) as error:
+        except (AttributeError, NameError, SyntaxError, TypeError, ValueError) as error:
             raise ConfigurationError(f"The function '{self.name}' can't be a tool: {error}") from error
 
 
@@ -131,7 +132,7 @@ def _read_signature(tool: Tool[..., Any]) -> Signature:
         raise TypeError("it yields, and a tool must return its result")
     bound = function.keywords if isinstance(function, partial) else {}
     offered, context_parameter = [], None
-    for parameter in inspect.signature(function, eval_str=True).parameters.values():
+    for parameter in _parameters(function):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"a model passes arguments by name, which '{parameter}' does not allow")
         if _is_context(parameter.annotation):
@@ -151,6 +152,18 @@ def _read_signature(tool: Tool[..., Any]) -> Signature:
         if described.description and described.arg_name in (properties := shape.schema.json_schema["properties"]):
             properties[described.arg_name].setdefault("description", described.description)
     return Signature(shape.schema, shape.parse, context_parameter)
+
+
+def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
+    """With annotations resolved, but for those that need not be: they may name what only a type checker imports."""
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    names = getattr(inner, "__globals__", None) or vars(sys.modules[getattr(inner, "__module__", None) or "builtins"])
+    for parameter in inspect.signature(function).parameters.values():
+        if isinstance(annotation := parameter.annotation, str):
+            outer = annotation.partition("[")[0]
+            is_context = names.get(outer) is Context
+            parameter = parameter.replace(annotation=Context if is_context else eval(annotation, names))
+        yield parameter
 
 
 def _is_context(annotation: Any) -> bool:

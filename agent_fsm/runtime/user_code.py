@@ -11,6 +11,10 @@ from agent_fsm.core.errors import CallbackError
 from agent_fsm.log import log
 
 
+class ExitError(Exception):
+    """The code called `sys.exit`, as argparse does on a bad argument. That must not end every conversation."""
+
+
 class _Frame:
     """One call. A task that the code spawns inherits the frame, but it holds no one up once the call returns."""
 
@@ -40,6 +44,8 @@ async def call(waiter: object, function: Callable[..., Any], /, *args: Any, **kw
             raise
         # It awaited something that had been cancelled. Passing that on would look like the loop shutting down.
         raise RuntimeError("A CancelledError escaped, though the turn was not cancelled.") from error
+    except SystemExit as error:
+        raise ExitError from error
     finally:
         frame.waiter = None
         _frames.reset(token)

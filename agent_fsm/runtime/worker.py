@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -11,7 +12,14 @@ import anyio
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import AgentError, DeadlockError, InputError, MachineClosedError, UnknownConversationError
+from agent_fsm.core.errors import (
+    AgentError,
+    DeadlockError,
+    InputError,
+    MachineClosedError,
+    StoreError,
+    UnknownConversationError,
+)
 from agent_fsm.core.lifecycle import IDLE_STATES, LIFECYCLE, AgentState
 from agent_fsm.log import log, log_events
 from agent_fsm.runtime import user_code
@@ -21,9 +29,9 @@ from agent_fsm.runtime.hooks import Hooks
 from agent_fsm.runtime.journal import Decide, Journal
 from agent_fsm.runtime.moves import ring
 from agent_fsm.runtime.reply import Reply, reply_to
+from agent_fsm.runtime.run import Run
 from agent_fsm.runtime.signals import Signals
 from agent_fsm.runtime.subscriptions import Feed
-from agent_fsm.runtime.tasks import loop_is_ending
 
 if TYPE_CHECKING:
     from agent_fsm.runtime.home import Home
@@ -103,7 +111,7 @@ class Worker:
             self.stop(error)
             raise
         except BaseException:
-            if conversation.seq > before and not loop_is_ending():
+            if conversation.seq > before:
                 self.engage()
             raise
         self.engage()
@@ -126,7 +134,7 @@ class Worker:
         if self.stopped and self.conversation.state is AgentState.READY:
             return False
         cancelled = await self.input(cancel)
-        if chosen and self.conversation.knows(chosen[0]) and not self.is_caller:
+        if chosen and (cancelled or chosen[0] in self.conversation.unsettled) and not self.is_caller:
             await self.wait(chosen[0])
         return cancelled
 
@@ -158,6 +166,15 @@ class Worker:
                 "Use submit(), and don't await its ticket there."
             )
 
+    def prepare_to_wait(self, what: str) -> None:
+        """See that a wait for this conversation can end."""
+        self.refuse_if_caller(what)
+        if self.conversation.parent is None:
+            for waiter in user_code.waiters():  # Its place among the host's turns may be the one that this needs.
+                if isinstance(waiter, Worker) and waiter.home is self.home:
+                    waiter.drain.give_up_place()
+        self.engage()
+
     def has_reply(self, message_id: str) -> bool:
         """Whether a message's sender need wait no longer. It raises if no reply can be expected."""
         if message_id in self.conversation.outcomes:
@@ -170,19 +187,21 @@ class Worker:
 
     async def wait(self, message_id: str) -> None:
         while not self.has_reply(message_id):
-            self.refuse_if_caller("A reply")
+            self.prepare_to_wait("A reply")
             await self.signals.wait(message_id)
 
     async def wait_until_idle(self) -> None:
-        self.refuse_if_caller("wait_until_idle()")
-        self.engage()
+        self.prepare_to_wait("wait_until_idle()")
         while self.drain.task or self.conversation.state not in IDLE_STATES:
             if self.drain.fault:
                 raise self.drain.fault
             await self.signals.wait(None)
 
-    def reply(self, message_id: str, error: AgentError | None = None) -> Reply[Any]:
-        return reply_to(message_id, self.conversation, self.agent, error)
+    def reply(self, message_id: str, seen: Sent | Run | None = None) -> Reply[Any]:
+        """`seen` has the original error, and the agent of the moment, if this process ran the turn."""
+        return reply_to(
+            message_id, self.conversation, (seen and seen.agent) or self.agent, seen.error if seen else None
+        )
 
     # Publishing.
 
@@ -244,8 +263,8 @@ class Worker:
         else:
             self.home.spawn(finish(thread)).add_done_callback(lambda _: thread.cancel())
 
-    async def close(self, *, cancel: bool) -> None:
-        """Finish or cancel what this process has taken on, then stop. If interrupted, stop as a crash would."""
+    async def finish(self, *, cancel: bool) -> None:
+        """Take no more input, and finish or cancel what this process has taken on."""
         drain, self.closing = self.drain, True
         try:
             await self.journal.append(lambda _: [])  # Let any input that is being written land first.
@@ -255,26 +274,38 @@ class Worker:
             for message_id in owed:
                 await self.wait(message_id)
             drain.disengage()
-            while drain.task and not drain.fault:
+            while drain.task and not (drain.fault or cancel):
                 await self.signals.wait(None)
         except AgentError as error:
             log(logging.WARNING, "closed_with_work_left", conversation_id=self.id, error=type(error).__name__)
+
+    async def close(self, *, cancel: bool) -> None:
+        """Finish, then stop. If that is interrupted, what is left is as a crash would leave it."""
+        try:
+            await self.finish(cancel=cancel)
         finally:
             self.stop(MachineClosedError("The machine was closed before this message had an outcome."))
             await self.join()
+
+    async def release(self) -> None:
+        """This object has stopped but its host lives on, so other hosts must be told not to wait for it."""
+        owner = await self.home.ownership.name() if self.conversation.unsettled else ""
+        with suppress(StoreError):
+            await self.journal.append(lambda now: [ev.ClaimsReleased(owner)] if now.is_claimed_by(owner) else [])
 
     def stop(self, fault: AgentError) -> None:
         """End this object now. The stored conversation is as a crash would leave it."""
         if self.stopped:
             return
         self.closing = True
-        if self.drain.task:
-            self.drain.task.cancel()
+        self.drain.abort()
         if "shutdown" in LIFECYCLE.triggers(self.conversation.state):
             (move,) = decisions.moves(self.conversation.state, "shutdown")
             assert isinstance(move, ev.StateChanged)
             ev.stamp(move, 0, self.home.clock.now())
             self.shutdown = move
+        if isinstance(fault, UnknownConversationError):
+            self.feed.forget(self.id)
         self.feed.close((self.id, self.shutdown) if self.shutdown else None)
         self.drain.halt(fault)
         self.home.forget(self)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,10 @@ class Query:
     workflow_state: str | None = None
     updated_before: float | None = None
     parent: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.states, str):
+            raise InputError(f"states is a list: write states=[{self.states!r}].")
 
 
 @dataclass(frozen=True, slots=True)

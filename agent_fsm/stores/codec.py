@@ -26,7 +26,7 @@ _TYPES = {
 def encode(event: ev.Event) -> bytes:
     """One event as a JSON object on one line."""
     opening, adapter = _writer(type(event).__name__)
-    return opening + adapter.dump_json(event, exclude_none=True)[1:]
+    return opening + adapter.dump_json(event, exclude_none=True, warnings=False)[1:]
 
 
 def encode_all(events: Iterable[ev.Event]) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import secrets
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,19 +15,22 @@ from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Query, inf
 class MemoryStore:
     """Keeps journals in a dictionary. It is what a machine or a host uses unless it is given a store."""
 
-    __slots__ = ("_hosts", "_infos", "_journals", "_listeners")
+    __slots__ = ("_children", "_hosts", "_infos", "_journals", "_listeners")
 
     def __init__(self) -> None:
         self._journals: dict[str, list[Event]] = {}
         self._infos: dict[str, ConversationInfo] = {}
         self._listeners: list[Listener] = []
         self._hosts: list[str] = []
+        self._children: dict[str, set[str]] = {}
 
     def add(self, id: str, events: Sequence[Event]) -> None:
         """`append`, with no event loop."""
         if (length := len(self._journals.get(id, ()))) != events[0].seq - 1:
             raise ConflictError(f"Conversation {id!r} ends at event {length}, not {events[0].seq - 1}.")
         self._journals.setdefault(id, []).extend(events)
+        if length == 0 and (parent := info_changes(events).get("parent")):
+            self._children.setdefault(parent, set()).add(id)
         if self._listeners:
             self._notify(Notice(id, events[-1].seq, info_changes(events).get("deadline")))
 
@@ -44,7 +47,9 @@ class MemoryStore:
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
         matches = (
             info
-            for info in self._current_infos()
+            for info in self._current_infos(
+                self._journals if query.parent is None else self._children.get(query.parent, ())
+            )
             if info.id > after
             and (query.states is None or info.state in query.states)
             and query.workflow_state in (None, info.workflow_state)
@@ -54,7 +59,9 @@ class MemoryStore:
         return heapq.nsmallest(limit, matches, key=lambda info: info.id)
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
-        timed = (info for info in self._current_infos() if info.deadline is not None and info.parent is None)
+        timed = (
+            info for info in self._current_infos(self._journals) if info.deadline is not None and info.parent is None
+        )
         return heapq.nsmallest(limit, timed, key=lambda info: info.deadline or 0)
 
     async def delete(self, id: str, *, seq: int | None = None) -> bool:
@@ -82,9 +89,10 @@ class MemoryStore:
         for listener in self._listeners:
             listener(notice)
 
-    def _current_infos(self) -> Iterator[ConversationInfo]:
+    def _current_infos(self, ids: Iterable[str]) -> Iterator[ConversationInfo]:
         """Bring each conversation's info up to date only when it is asked for, which most never are."""
-        for id, journal in self._journals.items():
+        for id in (id for id in ids if id in self._journals):
+            journal = self._journals[id]
             info = self._infos.get(id) or ConversationInfo(id)
             if info.seq < len(journal):
                 info = self._infos[id] = replace(info, **info_changes(journal[info.seq :]))

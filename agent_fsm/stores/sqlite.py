@@ -22,6 +22,7 @@ from agent_fsm.stores.sqlite_file import SQLiteFile
 
 T = TypeVar("T")
 
+_ROW_EVENTS = 64
 POLL_SECONDS = 0.05
 """How soon a watcher hears of another process's append."""
 
@@ -46,12 +47,16 @@ class SQLiteStore:
         if os.fspath(path) in ("", ":memory:"):
             raise StoreError("SQLiteStore needs the path of a file. To keep conversations in memory, use MemoryStore.")
         self.path, self._read_only = Path(path).expanduser().resolve(), read_only
+        self._pid = os.getpid()
         self._jobs: queue.SimpleQueue[_Job] | None = None
         self._listeners: dict[object, tuple[asyncio.AbstractEventLoop, Listener]] = {}
 
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
-        start, changes, encoded = events[0].seq - 1, info_changes(events), codec.encode_all(events)
-        return self._ask(lambda file: file.append(id, start, changes, encoded), writes=True)
+        changes = info_changes(events)
+        # A row is decoded whole, so a copied journal must not be a single one.
+        runs = [events[start : start + _ROW_EVENTS] for start in range(0, len(events), _ROW_EVENTS)]
+        rows = [(run[0].seq - 1, run[-1].seq, codec.encode_all(run)) for run in runs]
+        return self._ask(lambda file: file.append(id, changes, rows), writes=True)
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[Event]:
         start, runs = await self._ask(lambda file: file.read(id, after, limit))
@@ -65,10 +70,15 @@ class SQLiteStore:
         return await self._ask(lambda file: file.deadlines(limit))
 
     async def delete(self, id: str, *, seq: int | None = None) -> bool:
-        if deleted := await self._ask(lambda file: file.delete(id, seq), writes=True):
-            # The log still has the old pages, text and all.
-            await self._ask(lambda file: file.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
-        return deleted
+        if not await self._ask(lambda file: file.delete(id, seq), writes=True):
+            return False
+        for _ in range(100):
+            if await self._ask(SQLiteFile.empty_log):
+                return True
+            await asyncio.sleep(0.05)
+        raise StoreError(
+            f"Conversation {id!r} is deleted, but its text stays in {self.path}-wal while another program is reading."
+        )
 
     async def watch(self, listener: Listener) -> Callable[[], None]:
         await self._ask(lambda file: None)
@@ -90,6 +100,8 @@ class SQLiteStore:
             await closed
 
     def _ask(self, work: Callable[[SQLiteFile], T] | None, *, writes: bool = False) -> asyncio.Future[T]:
+        if self._pid != os.getpid():  # A forked child has neither the thread nor its parent's loops.
+            self._pid, self._jobs, self._listeners = os.getpid(), None, {}
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=[self._jobs], name="agent_fsm sqlite", daemon=True).start()

@@ -14,9 +14,9 @@ from agent_fsm.stores.base import ConversationInfo, Notice, Query
 from agent_fsm.stores.codec import FORMAT_VERSION
 
 APPLICATION_ID = int.from_bytes(b"aFSM")
-BUSY_SECONDS = 10
+BUSY_SECONDS = 5
 
-# A row of `appends` holds one append: the events numbered after `start` up to `seq`, as JSON.
+# A row of `appends` holds one append, or part of a long one: the events numbered after `start` up to `seq`, as JSON.
 # Other processes learn of appends from new row ids, and of deletions from the count in `erasures`.
 _SCHEMA = [
     """CREATE TABLE conversations (
@@ -97,9 +97,9 @@ class SQLiteFile:
         row = self.db.execute(sql, values).fetchone()
         return row and row[0]
 
-    def append(self, id: str, start: int, changes: dict[str, Any], events: bytes) -> None:
+    def append(self, id: str, changes: dict[str, Any], rows: Sequence[tuple[int, int, bytes]]) -> None:
         """Add one append to the open transaction. A conflict raises before anything is written."""
-        if start == 0:
+        if (start := rows[0][0]) == 0:
             values = {"id": id, "state": "Ready", **changes}
             sql = f"INSERT INTO conversations ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})"
             number = self._one(f"{sql} ON CONFLICT DO NOTHING RETURNING number", *values.values())
@@ -109,7 +109,7 @@ class SQLiteFile:
             self.db.execute(sql, (*changes.values(), number))
         if number is None:
             raise ConflictError(f"Conversation {id!r} does not end at event {start}.")
-        self.db.execute("INSERT INTO appends VALUES (?, ?, ?, ?)", (number, start, changes["seq"], events))
+        self.db.executemany("INSERT INTO appends VALUES (?, ?, ?, ?)", [(number, *row) for row in rows])
 
     def delete(self, id: str, seq: int | None) -> bool:
         number = self._one("SELECT number FROM conversations WHERE id = ? AND seq = coalesce(?, seq)", id, seq)
@@ -118,6 +118,14 @@ class SQLiteFile:
             self.db.execute("DELETE FROM conversations WHERE number = ?", (number,))
             self.db.execute("UPDATE erasures SET count = count + 1")
         return number is not None
+
+    def empty_log(self) -> bool:
+        """Try to get rid of the old pages that the write-ahead log still has. Waiting would hold up every write."""
+        self.db.execute("PRAGMA busy_timeout = 0")
+        try:
+            return not self._one("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            self.db.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
 
     def read(self, id: str, after: int, limit: int | None) -> tuple[int, list[bytes]]:
         """The appends that hold the wanted events, and the number of the event before the first of them."""
@@ -171,11 +179,13 @@ class SQLiteFile:
 
     def news(self) -> Sequence[Notice | None]:
         """What has changed since the last look, here or in any other process."""
-        (last, erasures), self._seen = self._seen, self._position()
-        if (last, erasures) == self._seen:
-            return []
-        if erasures != self._seen[1]:  # Row ids are reused after a deletion, so they no longer tell what is new.
-            return [None]
-        changed = "SELECT conversation FROM appends WHERE rowid > ?"
-        sql = f"SELECT id, seq, deadline FROM conversations WHERE number IN ({changed})"
-        return [Notice(*row) for row in self.db.execute(sql, (last,))]
+        (last, erasures), position = self._seen, self._position()
+        notices: Sequence[Notice | None] = []
+        if erasures != position[1]:  # Row ids are reused after a deletion, so they no longer tell what is new.
+            notices = [None]
+        elif last != position[0]:
+            changed = "SELECT conversation FROM appends WHERE rowid > ?"
+            sql = f"SELECT id, seq, deadline FROM conversations WHERE number IN ({changed})"
+            notices = [Notice(*row) for row in self.db.execute(sql, (last,))]
+        self._seen = position
+        return notices

@@ -8,6 +8,7 @@ from itertools import count
 
 import pytest
 
+from agent_fsm import Agent
 from agent_fsm.testing import call, fault_sweep
 from tests.support import texts
 
@@ -92,7 +93,11 @@ async def test_the_chats_keep_the_guarantees(example, name, line):
 
 async def test_the_research_assistant_searches_and_never_sees_an_earlier_turn(example, tmp_path):
     (tmp_path / "tea.md").write_text("# Tea\n\nTea is a drink.")
-    make, source, found = example("research_assistant").make_agent, example("papers").Folder(tmp_path), set()
+    make, source, found = (
+        example("research_assistant").make_agent,
+        example("papers").Folder(tmp_path, tmp_path / "report.md"),
+        set(),
+    )
 
     def invariant(machine):
         found.update(message.text for message in machine.history if message.role == "tool")

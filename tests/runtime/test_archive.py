@@ -97,7 +97,7 @@ async def test_a_fork_goes_its_own_way(store):
 async def test_deleting_takes_linked_conversations_too(store):
     await rich.play(lambda agent: AgentHost(agent, store=store), [])
     await Archive(store).delete("rich")
-    assert [info.id for info in await store.list()] == ["fork"]
+    assert [info.id for info in await store.list()] == ["fork", "left"]
 
 
 async def test_deleting_stops_a_running_turn_and_frees_the_id(store):

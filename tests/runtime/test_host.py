@@ -253,7 +253,7 @@ async def test_a_failed_write_is_retried_and_the_tool_is_not(kind, lands):
 
 
 async def test_state_waits_for_the_write_and_senders_are_told_of_a_long_wait(monkeypatch):
-    monkeypatch.setattr(drain, "STORE_PATIENCE", 2)
+    monkeypatch.setattr(drain, "STORE_PATIENCE", 0.05)
     store = FailingStore()
     store.kind, store.times = events.ToolFinished, 1000
     async with AgentHost(agent_for(call("pay"), echo, tools=[tool(lambda: "paid", name="pay")]), store=store) as host:

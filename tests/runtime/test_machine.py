@@ -278,6 +278,8 @@ async def test_an_agent_can_start_from_an_existing_history():
     assert ChatAgentStateMachine(machine.agent, history=machine.history).history[-1].text == "Yes."
     with pytest.raises(errors.InputError, match="has no result"):
         ChatAgentStateMachine(machine.agent, history=history[:2])
+    with pytest.raises(errors.InputError, match="can't be stored"):
+        ChatAgentStateMachine(machine.agent, history=[UserMessage("x", (None,))])
     with pytest.raises(errors.InputError, match="instructions"):
         ChatAgentStateMachine(machine.agent, history=[{"role": "system", "content": "x"}])
 

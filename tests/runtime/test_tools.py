@@ -68,16 +68,17 @@ async def test_arguments_arrive_as_their_types_and_results_go_back_as_json():
     ("arguments", "cause"),
     [
         ('{"n": 1', "Invalid JSON"),
-        ("[1]", "positional"),
+        ("[1]", "not a list"),
         ('{"n": "x"}', "n: Input"),
         ('{"m": 1}', "m: Unexpected"),
         ("null", "must be"),
+        ('{"x": "nan"}', "finite"),
     ],
 )
 async def test_a_call_with_bad_arguments_does_not_run_and_the_model_is_told_why(arguments, cause):
     ran = []
 
-    def pay(n: int = 0):
+    def pay(n: int = 0, x: float = 0):
         ran.append(n)
 
     result = await result_of(pay, ToolCall("pay", arguments))
@@ -130,6 +131,20 @@ async def test_an_awkward_result_is_still_a_result(value):
 
     result = await result_of(give)
     assert not result.is_error and result.text.encode()
+
+
+async def test_a_lazy_result_is_read_and_may_fail():
+    def lazy(n: int) -> "OnlyForTypeCheckers":  # noqa: F821
+        return (1 / divisor for divisor in [1, n])
+
+    assert (await result_of(lazy, call("lazy", n=2))).text == "[1.0,0.5]"
+    assert (await result_of(lazy, call("lazy", n=0))).is_error
+
+
+@pytest.mark.parametrize("setting", [{"tools": None}, {"retry": None}, {"max_steps": None}, {"memory": 10}])
+def test_a_setting_of_the_wrong_type_is_refused_by_name(setting):
+    with pytest.raises(errors.ConfigurationError, match=next(iter(setting))):
+        agent_for(**setting)
 
 
 async def test_a_sync_tool_runs_in_a_thread():

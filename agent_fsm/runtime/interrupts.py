@@ -1,0 +1,52 @@
+"""Stopping a wait from outside.
+
+This is asyncio's cancellation, not an anyio scope's, which is raised again at every await and so would cut short a
+tool's `finally: await rollback()`.
+"""
+
+import asyncio
+from typing import Self
+
+CLEANUP_SECONDS = 2.0
+"""How long code may take over being cancelled before it is cancelled again."""
+
+
+class Interrupted(BaseException):
+    """A block was stopped. Like the cancellation that it stands for, it passes through `except Exception`."""
+
+
+class Interruptible:
+    """A block that `interrupt` ends with Interrupted. While it runs it is a member of `group`."""
+
+    __slots__ = ("_before", "_group", "_next", "_strikes", "_task")
+
+    def __init__(self, group: "set[Interruptible]", *, after: float | None = None) -> None:
+        task = asyncio.current_task()
+        assert task, "only a task can be interrupted"
+        self._task, self._before, self._group = task, task.cancelling(), group
+        self._strikes = 0
+        self._next: asyncio.Handle | None = None
+        if after is not None:
+            self._next = task.get_loop().call_later(after, self._strike)
+
+    def interrupt(self) -> None:
+        if self._next is None:  # It waits its turn on the loop, so that it lands only while the block is suspended.
+            self._next = self._task.get_loop().call_soon(self._strike)
+
+    def _strike(self) -> None:
+        self._strikes += 1
+        self._task.cancel()
+        self._next = self._task.get_loop().call_later(CLEANUP_SECONDS, self._strike)
+
+    def __enter__(self) -> Self:
+        self._group.add(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._group.discard(self)
+        if self._next:
+            self._next.cancel()
+        for _strike in range(self._strikes):
+            self._task.uncancel()
+        if self._strikes and kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
+            raise Interrupted from None
