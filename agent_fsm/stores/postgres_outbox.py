@@ -18,7 +18,7 @@ from agent_fsm.core.errors import ConflictError, StoreError
 from agent_fsm.core.messages import well_formed
 from agent_fsm.stores import codec
 from agent_fsm.stores import postgres_sql as sql
-from agent_fsm.stores.base import Notice, info_changes
+from agent_fsm.stores.base import Notice, Write, info_changes
 from agent_fsm.stores.postgres_link import Link, OutageError
 
 _BATCH_BYTES = 2**20
@@ -49,20 +49,20 @@ class Outbox:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._sender, self._sent = secrets.token_hex(6), 0
-        self._appends: deque[tuple[_Append, asyncio.Future[None]]] = deque()
+        self._appends: deque[tuple[_Append, Write]] = deque()
         self._deltas: dict[str, list[tuple[_Speech, list[str]]]] = {}
         self._task: asyncio.Task[None] | None = None
 
-    def append(self, id: str, events: Sequence[ev.Event]) -> asyncio.Future[None]:
+    def append(self, id: str, events: Sequence[ev.Event]) -> Write:
         changes = to_json(info_changes(events)).decode()
         append = _Append(id, events[0].seq - 1, changes, secrets.randbits(63), codec.encode_all(events))
-        self._appends.append((append, future := asyncio.get_running_loop().create_future()))
+        self._appends.append((append, future := Write()))
         self._start()
         return future
 
     def relay(self, id: str, seq: int, delta: ev.Delta) -> None:
         if not self._deltas:
-            asyncio.get_running_loop().call_later(_LINGER, self._start, context=Context())
+            self._start_soon()
         speeches = self._deltas.setdefault(id, [])
         speech = _Speech(seq, type(delta).__name__, delta.attempt, delta.message_id)
         if not speeches or speeches[-1][0] != speech:
@@ -88,6 +88,9 @@ class Outbox:
             self._task = asyncio.Task(self._send(), context=Context(), name="agent_fsm postgres")
             self._task.add_done_callback(self._stopped)
 
+    def _start_soon(self) -> None:
+        asyncio.get_running_loop().call_later(_LINGER, self._start, context=Context())
+
     def _stopped(self, task: asyncio.Task[None]) -> None:
         self._task = None
         if task.cancelled() or task.exception():
@@ -96,6 +99,8 @@ class Outbox:
             self._fail(len(self._appends), f"A write to {self._link.name} stopped because {cause}.")
         elif self._appends:
             self._start()
+        elif self._deltas:  # Their timer may have rung while this task was running.
+            self._start_soon()
 
     async def _send(self) -> None:
         if self._deltas:  # They go first, as a reader drops those that come after the reply that they are part of.
@@ -135,8 +140,6 @@ class Outbox:
             return
         for (append, future), (stored,) in zip(batch, rows, strict=True):
             self._appends.popleft()
-            if future.done():
-                continue
             if stored:
                 future.set_result(None)
             else:
@@ -144,5 +147,4 @@ class Outbox:
 
     def _fail(self, count: int, message: str) -> None:
         for _ in range(count):
-            if not (future := self._appends.popleft()[1]).done():
-                future.set_exception(StoreError(message))
+            self._appends.popleft()[1].set_exception(StoreError(message))

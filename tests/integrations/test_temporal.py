@@ -1,4 +1,6 @@
+import ast
 import asyncio
+import re
 import signal
 import subprocess
 import sys
@@ -10,8 +12,10 @@ import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 
 from agent_fsm import (
+    AgentHost,
     Hooks,
     MemoryStore,
+    SQLiteStore,
     State,
     Transition,
     TurnCancelledError,
@@ -24,6 +28,7 @@ from agent_fsm.integrations.temporal import TemporalHost, TemporalWorker, dispat
 from agent_fsm.stores import postgres_link
 from agent_fsm.stores.postgres import PostgresStore
 from agent_fsm.testing import ScriptedModel, call
+from benchmarks.drill_audit import audit
 from tests import services
 from tests.support import Gate, agent_for, assert_sound, echo, texts, until
 
@@ -358,3 +363,51 @@ async def test_a_wrong_store_address_or_namespace_is_named(cluster):
     ]:
         with pytest.raises(errors.ConfigurationError, match=cause):
             await start.__aenter__()
+
+
+async def test_the_docs_move_conversations_from_sqlite_with_their_deadlines_and_unfinished_work(
+    cluster, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AGENT_FSM_STORE", cluster.url)
+    monkeypatch.setattr(worker, "SWEEP_SECONDS", 0.3)
+    gate = Gate()
+    old = AgentHost(agent_for(gate, workflow=timed(2)), store=SQLiteStore("chats.db"))
+    await (await old.open("unfinished")).submit("go")
+    await gate.reached.wait()
+    await (await old.open("timed")).fire("wait")
+    await old.aclose(grace=0)
+
+    page = (ROOT / "docs/scaling.md").read_text(encoding="utf-8").replace("temporal.internal:7233", cluster.address)
+    client, move = re.findall(r'^```python title="needs servers"\n(.*?)^```', page, re.MULTILINE | re.DOTALL)
+    names = {"agent": agent_for(echo, repeat=True, workflow=timed(2))}
+
+    async def run(block):
+        await eval(compile(block, "scaling.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+
+    for _ in range(2):
+        await run(move)
+    async with cluster.both(names["agent"]) as host:
+        await run(client)
+        assert names["reply"].text == "re: Hello!"
+        unfinished, waiting = await host.open("unfinished"), await host.open("timed")
+        await until(lambda: texts(unfinished.history) == ["go", "re: go"] and waiting.workflow_state == "Late")
+
+
+async def test_the_drills_audit_finds_each_kind_of_breach():
+    def charge(order: str):
+        return order
+
+    agent = agent_for(call("charge", order="a"), "ok", call("charge", order="b"), "ok", tools=[charge])
+    async with AgentHost(agent) as host:
+        for order in "ab":
+            await (await host.open("c")).process_message(order, message_id=order)
+    journals = {"c": await host.store.read("c")}
+    for sent, charges, breaches in [
+        ("ab", "ab", []),
+        ("abx", "ab", ["x had no answer"]),
+        ("ba", "ab", ["the messages of c ran out of order, or more than once"]),
+        ("ab", "abb", ["b was charged 2 times"]),
+        ("ab", "a", ["b was never charged"]),
+    ]:
+        assert audit({"c": [*sent]}, journals, [*charges]) == breaches

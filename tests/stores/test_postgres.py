@@ -158,6 +158,19 @@ async def test_deltas_of_any_size_reach_other_stores_whole_and_in_order_and_neve
     assert "".join(notice.delta.text for notice in heard[1:-1]) == "".join(pieces)
 
 
+async def test_a_delta_that_arrives_during_a_slow_commit_is_sent_after_it(postgres_url):
+    heard = []
+    async with aclosing(PostgresStore(postgres_url)) as sender, aclosing(PostgresStore(postgres_url)) as other:
+        stop = await other.watch(heard.append)
+        write = sender.append("c", notes(0, 1, "x" * 2**24))
+        await asyncio.sleep(0)
+        sender.relay("c", 1, events.TextDelta("late", 1))
+        await write
+        await until(lambda: heard and heard[-1].delta)
+        stop()
+    assert [notice.delta and notice.delta.text for notice in heard] == [None, "late"]
+
+
 async def test_a_subscriber_in_another_host_sees_tokens_before_the_reply_is_stored(postgres_url):
     gate = Gate()
     async with host_on(postgres_url, ["Once upon", gate, " a time"]) as owner, host_on(postgres_url) as other:

@@ -15,7 +15,6 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import PollerBehaviorSimpleMaximum
 from temporalio.worker import Worker as Poller
 
-from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError, StoreError
 from agent_fsm.core.lifecycle import IDLE_STATES
@@ -25,6 +24,7 @@ from agent_fsm.log import log
 from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.home import Home
 from agent_fsm.runtime.host import UNFINISHED, AgentHost
+from agent_fsm.runtime.moves import ring
 from agent_fsm.runtime.worker import Worker
 from agent_fsm.stores.base import Notice
 from agent_fsm.stores.postgres import PostgresStore
@@ -150,7 +150,7 @@ class _Held(Worker):
         return max(0, deadline.at - self.home.clock.now()) if deadline else None
 
     async def _ring(self) -> None:
-        await self.journal.append(lambda now: decisions.ring(now, self.home.clock.now()))
+        await self.journal.append(lambda now: ring(self.agent.workflow, now, self.home.clock.now()))
 
     def _on_events(self, events: Sequence[ev.Event]) -> None:
         if self.conversation.parent is None and any(type(e) in (ev.TurnStarted, ev.TurnResumed) for e in events):
