@@ -35,6 +35,7 @@ from agent_fsm.runtime.tickets import Ticket
 from agent_fsm.runtime.tools import tool
 from agent_fsm.stores.base import Query, Store
 from agent_fsm.stores.memory import MemoryStore
+from agent_fsm.stores.postgres import PostgresStore
 from agent_fsm.stores.sqlite import SQLiteStore
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "ModelSettings",
     "OpenAIChat",
     "OpenAIResponses",
+    "PostgresStore",
     "Query",
     "QueueFullError",
     "ReasoningDelta",

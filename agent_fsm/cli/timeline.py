@@ -1,6 +1,5 @@
 """`agent-fsm conversations show`: a journal, line by line."""
 
-import asyncio
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,42 +10,22 @@ from agent_fsm.cli.loading import open_store
 from agent_fsm.cli.terminal import Part, Screen, count, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import UnknownConversationError
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.journal import fold
-from agent_fsm.stores.base import Notice, Store
+from agent_fsm.stores import reading
 
 
 async def show(id: str, location: str | None, *, follow: bool) -> None:
     timeline = _Timeline(id, Screen(sys.stdout))
     async with aclosing(open_store(location, "read")) as store:
-        timeline.add(await Archive(store).events(id))
+        timeline.add(events := await Archive(store).events(id))
         try:
             if follow:
-                await _follow(store, id, timeline)
+                async with aclosing(reading.follow(store, id, events[-1])) as later:
+                    async for event in later:
+                        timeline.add([event] if event.seq else [])
         finally:
             timeline.sum_up()
-
-
-async def _follow(store: Store, id: str, timeline: "_Timeline") -> None:
-    news, known = asyncio.Event(), timeline.conversation
-
-    def hear(notice: Notice | None) -> None:
-        if notice is None or notice.id == id:
-            news.set()
-
-    unwatch = await store.watch(hear)
-    try:
-        while True:
-            news.clear()
-            # The last event is read again, to tell that this is still the same conversation.
-            events = await store.read(id, known.seq - 1)
-            if not events or events[0].time != known.time:
-                raise UnknownConversationError(f"Conversation {id!r} has been deleted.")
-            timeline.add(events[1:])
-            await news.wait()
-    finally:
-        unwatch()
 
 
 class _Timeline:

@@ -12,6 +12,8 @@ class AgentError(Exception):
     """If this error ended a turn, the conversation up to that point."""
     partial_text: str = ""
     """What the model had said of an answer that it did not finish."""
+    message_id: str | None = None
+    """The message whose outcome this is. It is None if the error only refused a call."""
 
 
 # The program's fault.

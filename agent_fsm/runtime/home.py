@@ -46,7 +46,8 @@ class Home:
             raise MachineClosedError("The host is closed.")
         if (worker := self.workers.get(id)) is None:
             worker = self.workers[id] = self.new_worker(id)
-        await worker.refresh()
+        if not await worker.journal.is_current():
+            await worker.refresh()
         if worker.stopped:  # It had been deleted, so the id is free again.
             return await self.open(id)
         if (visit := worker.conversation.visit) and worker.conversation.parent is None:

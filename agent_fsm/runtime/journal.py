@@ -11,12 +11,11 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, ConflictError, StoreError, UnknownConversationError
 from agent_fsm.core.events import Event, stamp
 from agent_fsm.runtime.clock import Clock
-from agent_fsm.stores.base import Store, Write
+from agent_fsm.stores.base import Query, Store, Write
+from agent_fsm.stores.reading import PAGE, read_on
 
 Decide: TypeAlias = Callable[[Conversation], Sequence[Event]]
 """Which events to append, given all that has happened. It runs again if another process got in first."""
-
-_PAGE = 5000
 
 
 class _Lock(asyncio.Lock):
@@ -76,6 +75,12 @@ class Journal:
         async with self._lock:
             return await self._read_on()
 
+    async def is_current(self) -> bool:
+        """Whether the store is known to have nothing new. It is cheaper to ask than to read."""
+        conversation = self.conversation
+        infos = await self._store.list(Query(id=self.id), limit=1) if self._loaded and conversation.seq else []
+        return any((info.seq, info.updated) == (conversation.seq, conversation.time) for info in infos)
+
     def lags(self, seq: int) -> bool:
         """Whether a notice that the stored journal ends at `seq` is news. Those of our own writes are not."""
         return seq == 0 or (seq > self.conversation.seq and seq != self._writing)
@@ -127,16 +132,11 @@ class Journal:
         conversation = self.conversation
         before = conversation.seq
         while True:
-            # Reading our last event again shows that this is still the conversation that we folded.
-            overlap = 1 if conversation.seq else 0
-            page = await self._store.read(self.id, conversation.seq - overlap, _PAGE)
-            if overlap and not (page and page[0].time == conversation.time):
-                raise UnknownConversationError(f"Conversation {self.id!r} has been deleted.")
-            if events := page[overlap:]:
+            if events := await read_on(self._store, self.id, conversation.seq, conversation.time):
                 fold(conversation, events, f"Conversation {self.id!r}")
                 if self._loaded:
                     self._publish(events)
-            if len(page) < _PAGE:
+            if len(events) < PAGE:
                 self._loaded = True
                 return conversation.seq > before
 

@@ -55,7 +55,7 @@ def reply_to(message_id: str, conversation: Conversation, agent: Agent[Any], err
     text, output = "", None
     if outcome.error:
         error = error or outcome.error.to_error()
-        error.history = tuple(history[: outcome.end])
+        error.history, error.message_id = tuple(history[: outcome.end]), message_id
     else:
         answers = (m.text for m in reversed(messages) if m.role == "assistant" and not (m.tool_calls or m.interrupted))
         text, error = next(answers, ""), None

@@ -8,6 +8,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import InputError, UnknownConversationError
 from agent_fsm.runtime.journal import fold
 from agent_fsm.stores.base import Store
+from agent_fsm.stores.reading import PAGE, read_on
 
 _KEPT = 8
 
@@ -55,12 +56,16 @@ class Replays:
 
     async def get(self, id: str) -> Replay:
         replay = self._kept.get(id) or Replay(id)
-        known = replay.events[-1:]
-        page = await self._store.read(id, len(replay.events) - len(known))
-        if known and not (page and page[0].time == known[0].time):  # It was deleted, and may have begun again.
+        try:
+            while True:
+                seq, time = (replay.events[-1].seq, replay.events[-1].time) if replay.events else (0, 0.0)
+                page = await read_on(self._store, id, seq, time)
+                replay.extend([event for event in page if event.seq > len(replay.events)])
+                if len(page) < PAGE:
+                    break
+        except UnknownConversationError:  # It may have begun again.
             self._kept.pop(id, None)
             return await self.get(id)
-        replay.extend([event for event in page if event.seq > len(replay.events)])
         self._kept[id] = replay
         self._kept.move_to_end(id)
         if len(self._kept) > _KEPT:

@@ -1,8 +1,6 @@
 """A conversation's events as server-sent events."""
 
-import asyncio
 import logging
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -21,11 +19,11 @@ from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.subscriptions import Subscription
 from agent_fsm.server import wire
 from agent_fsm.stores import codec
-from agent_fsm.stores.base import Notice, Store
+from agent_fsm.stores.base import Store
+from agent_fsm.stores.reading import follow
 
 KEEP_ALIVE_SECONDS = 15
 
-_PAGE = 500
 _LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
@@ -53,7 +51,7 @@ class Streams:
         known = await self._store.read(id, after - 1, 1) if after else ()
         if after and not known:
             raise InputError(f"Can't go on after event {after}: the conversation has no such event.")
-        return _follow(self._store, id, known[0] if known else None)
+        return follow(self._store, id, known[0] if known else None)
 
 
 async def _frames(id: str, source: Subscription[ev.Event] | AsyncGenerator[ev.Event, None]) -> AsyncIterator[bytes]:
@@ -76,34 +74,3 @@ def _frame(event: ev.Event) -> bytes:
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)
     return b"id: %d\ndata: %s\n\n" % (event.seq, data) if event.seq else b"data: %s\n\n" % data
-
-
-async def _follow(store: Store, id: str, last: ev.Event | None) -> AsyncGenerator[ev.Event, None]:
-    """What follows an event, from the store alone, until the conversation is deleted."""
-    news = asyncio.Event()
-    relayed: deque[tuple[int, ev.Delta]] = deque(maxlen=10_000)
-
-    def hear(notice: Notice | None) -> None:
-        if notice is None or notice.id == id:
-            news.set()
-            if notice and notice.delta:
-                relayed.append((notice.seq, notice.delta))
-
-    unwatch = await store.watch(hear)
-    try:
-        while True:
-            news.clear()
-            # The last event is read again, to tell that this is still the same conversation.
-            page = await store.read(id, last.seq - 1 if last else 0, _PAGE)
-            if last and not (page and page[0].time == last.time):
-                return
-            for last in page[1:] if last else page:  # noqa: B020
-                yield last
-            while last and relayed and relayed[0][0] <= last.seq:
-                seq, delta = relayed.popleft()
-                if seq == last.seq:
-                    yield delta
-            if len(page) < _PAGE:
-                await news.wait()
-    finally:
-        unwatch()

@@ -121,7 +121,7 @@ def error_response(error: Exception, **more: object) -> Response:
     if not isinstance(error, AgentError):
         return json_response({"error": Failure("ServerError", "The server broke. Its log says how.")}, 500)
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
-    if "history" in vars(error):  # Only an error that ended a turn has one. Any other refused the request.
+    if error.message_id is not None:
         cancelled = isinstance(error, errors.TurnCancelledError)
         more["status"] = Status.CANCELLED if cancelled else Status.FAILED
         status = status if cancelled or status == 502 else 500

@@ -55,6 +55,7 @@ class Query:
     workflow_state: str | None = None
     updated_before: float | None = None
     parent: str | None = None
+    id: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.states, str):

@@ -4,7 +4,7 @@ This is the stored format. Adding an event or a field, or changing what one mean
 FORMAT_VERSION, so that an older release refuses the data rather than misreads it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Annotated, Any
 
@@ -15,6 +15,8 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.errors import StoreError
 
 FORMAT_VERSION = 1
+ROW_EVENTS = 64
+"""A row is decoded whole, so a long append, such as a copied journal, is stored as several."""
 
 _TYPES = {
     name: kind
@@ -29,13 +31,13 @@ def encode(event: ev.Event) -> bytes:
     return opening + adapter.dump_json(event, exclude_none=True, warnings=False)[1:]
 
 
-def encode_all(events: Iterable[ev.Event]) -> bytes:
-    """Events as JSON objects with commas between, so that runs of them can be joined and decoded at once."""
-    return b",".join(map(encode, events))
+def encode_rows(events: Sequence[ev.Event]) -> list[bytes]:
+    """Runs of up to ROW_EVENTS events, as JSON objects with commas between, so that any can be decoded together."""
+    return [b",".join(map(encode, events[start : start + ROW_EVENTS])) for start in range(0, len(events), ROW_EVENTS)]
 
 
 def decode(runs: Iterable[bytes], source: str) -> list[ev.Event]:
-    """The events in some results of `encode` or `encode_all`. An error says that they came from `source`."""
+    """The events in some results of `encode` or `encode_rows`. An error says that they came from `source`."""
     try:
         return _reader().validate_json(b"[%s]" % b",".join(runs))
     except ValidationError as error:

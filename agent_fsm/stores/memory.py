@@ -45,11 +45,10 @@ class MemoryStore:
         return self._journals.get(id, [])[after : None if limit is None else after + limit]
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
+        ids = self._journals if query.parent is None else self._children.get(query.parent, ())
         matches = (
             info
-            for info in self._current_infos(
-                self._journals if query.parent is None else self._children.get(query.parent, ())
-            )
+            for info in self._current_infos(ids if query.id is None else [query.id])
             if info.id > after
             and (query.states is None or info.state in query.states)
             and query.workflow_state in (None, info.workflow_state)

@@ -55,7 +55,7 @@ class Outbox:
 
     def append(self, id: str, events: Sequence[ev.Event]) -> Write:
         changes = to_json(info_changes(events)).decode()
-        append = _Append(id, events[0].seq - 1, changes, secrets.randbits(63), codec.encode_all(events))
+        append = _Append(id, events[0].seq - 1, changes, secrets.randbits(63), b"\n".join(codec.encode_rows(events)))
         self._appends.append((append, future := Write()))
         self._start()
         return future

@@ -4,9 +4,9 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from agent_fsm.stores.base import ConversationInfo, Query
-from agent_fsm.stores.codec import FORMAT_VERSION
+from agent_fsm.stores.codec import FORMAT_VERSION, ROW_EVENTS
 
-# A row of `appends` holds one append: the events numbered after `start` up to `seq`, as JSON.
+# A row of `appends` holds one append, or part of a long one: the events after `start` up to `seq`, as JSON.
 # Its `token` lets a writer that never heard the outcome of its commit repeat the call and be told.
 SCHEMA = f"""
 DO $$ BEGIN
@@ -41,7 +41,13 @@ BEGIN
     c := json_populate_record(c, _changes);
     UPDATE agent_fsm.conversations SET seq = c.seq, updated = c.updated, state = c.state,
         workflow_state = c.workflow_state, deadline = c.deadline, parent = c.parent WHERE number = c.number;
-    INSERT INTO agent_fsm.appends VALUES (c.number, _start, c.seq, _token, _events);
+    IF c.seq - _start <= {ROW_EVENTS} THEN
+        INSERT INTO agent_fsm.appends VALUES (c.number, _start, c.seq, _token, _events);
+    ELSE
+        INSERT INTO agent_fsm.appends SELECT c.number, _start + (n - 1) * {ROW_EVENTS},
+            least(_start + n * {ROW_EVENTS}, c.seq), _token, decode(line, 'escape')
+        FROM unnest(string_to_array(encode(_events, 'escape'), chr(10))) WITH ORDINALITY AS given (line, n);
+    END IF;
     PERFORM pg_notify('agent_fsm', json_build_array(_id, c.seq, c.deadline)::text);
     RETURN true;
 END $$;
@@ -95,6 +101,7 @@ def listing(query: Query, after: str, limit: int) -> tuple[str, dict[str, Any]]:
         "state != 'Ready'": query.states is not None and "Ready" not in query.states,  # So that by_state is used.
         "workflow_state = %(workflow_state)s": query.workflow_state is not None,
         "updated < %(updated_before)s": query.updated_before is not None,
+        "id = %(id)s": query.id is not None,
         "parent = %(parent)s": query.parent is not None,
     }
     where = " AND ".join(test for test, applies in tests.items() if applies)

@@ -22,7 +22,7 @@ from agent_fsm.stores.sqlite_file import SQLiteFile
 
 T = TypeVar("T")
 
-_ROW_EVENTS = 64
+_IDLE_SECONDS = 5
 POLL_SECONDS = 0.05
 """How soon a watcher hears of another process's append."""
 
@@ -47,15 +47,13 @@ class SQLiteStore:
         if os.fspath(path) in ("", ":memory:"):
             raise StoreError("SQLiteStore needs the path of a file. To keep conversations in memory, use MemoryStore.")
         self.path, self._read_only = Path(path).expanduser().resolve(), read_only
-        self._pid = os.getpid()
+        self._pid, self._handing_over = os.getpid(), threading.Lock()
         self._jobs: queue.SimpleQueue[_Job] | None = None
         self._listeners: dict[object, tuple[asyncio.AbstractEventLoop, Listener]] = {}
 
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
-        changes = info_changes(events)
-        # A row is decoded whole, so a copied journal must not be a single one.
-        runs = [events[start : start + _ROW_EVENTS] for start in range(0, len(events), _ROW_EVENTS)]
-        rows = [(run[0].seq - 1, run[-1].seq, codec.encode_all(run)) for run in runs]
+        changes, starts = info_changes(events), range(events[0].seq - 1, events[-1].seq, codec.ROW_EVENTS)
+        rows = list(zip(starts, [*starts[1:], starts.stop], codec.encode_rows(events), strict=True))
         return self._ask(lambda file: file.append(id, changes, rows), writes=True)
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[Event]:
@@ -84,7 +82,7 @@ class SQLiteStore:
         await self._ask(lambda file: None)
         key = object()
         self._listeners[key] = asyncio.get_running_loop(), listener
-        await self._ask(lambda file: None)  # The thread has been waiting with no timeout.
+        await self._ask(lambda file: None)  # The thread has been waiting with its long timeout.
         return partial(self._listeners.__delitem__, key)
 
     def relay(self, id: str, seq: int, delta: Delta) -> None:
@@ -95,18 +93,20 @@ class SQLiteStore:
 
     async def aclose(self) -> None:
         if self._jobs and not self._listeners:  # Another host may still be using this store.
-            closed: asyncio.Future[None] = self._ask(None)
-            self._jobs = None
-            await closed
+            await self._ask(None)
 
     def _ask(self, work: Callable[[SQLiteFile], T] | None, *, writes: bool = False) -> asyncio.Future[T]:
         if self._pid != os.getpid():  # A forked child has neither the thread nor its parent's loops.
             self._pid, self._jobs, self._listeners = os.getpid(), None, {}
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=[self._jobs], name="agent_fsm sqlite", daemon=True).start()
+            self._handing_over = threading.Lock()
         future = Write() if writes else asyncio.Future()
-        self._jobs.put(_Job(work, writes, future))
+        with self._handing_over:
+            if self._jobs is None:
+                self._jobs = queue.SimpleQueue()
+                threading.Thread(target=self._serve, args=[self._jobs], name="agent_fsm sqlite", daemon=True).start()
+            self._jobs.put(_Job(work, writes, future))
+            if work is None:
+                self._jobs = None
         return future
 
     # The rest runs in the store's thread.
@@ -117,9 +117,9 @@ class SQLiteStore:
         while True:
             batch = []
             with suppress(queue.Empty):
-                batch.append(jobs.get(timeout=POLL_SECONDS if self._listeners else None))
+                batch.append(jobs.get(timeout=POLL_SECONDS if self._listeners else _IDLE_SECONDS))
             batch += [jobs.get() for _ in range(jobs.qsize())]
-            closing = bool(batch) and batch[-1].work is None
+            closing = batch[-1].work is None if batch else self._retire(jobs)
             try:
                 file = file or SQLiteFile(self.path, read_only=self._read_only)
             except Exception as error:
@@ -139,6 +139,13 @@ class SQLiteStore:
                 _post(loop, _settle, [job for job in batch if job.future.get_loop() is loop])
             if closing:
                 return
+
+    def _retire(self, jobs: queue.SimpleQueue[_Job]) -> bool:
+        """Let go of the file if nothing needs it, so that a store that is never closed holds nothing for long."""
+        with self._handing_over:
+            if retiring := self._jobs is jobs and jobs.empty() and not self._listeners:
+                self._jobs = None
+            return retiring
 
     def _run(self, file: SQLiteFile, job: _Job) -> None:
         try:

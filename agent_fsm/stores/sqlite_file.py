@@ -158,6 +158,7 @@ class SQLiteFile:
             "workflow_state = ?": query.workflow_state,
             "updated < ?": query.updated_before,
             "parent = ?": query.parent,
+            "id = ?": query.id,
         }
         tests |= {test: [value] for test, value in optional.items() if value is not None}
         sql = f"SELECT {_INFO} FROM {source} WHERE {' AND '.join(tests)} ORDER BY id LIMIT ?"

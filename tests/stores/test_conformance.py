@@ -45,6 +45,15 @@ async def test_any_range_can_be_read_across_appends(store):
     assert await store.read("unknown") == []
 
 
+@pytest.mark.parametrize("count", [64, 65, 128, 200])
+async def test_a_long_append_can_be_read_from_anywhere(store, count):
+    await store.append("c", notes(0, 3))
+    await store.append("c", notes(3, count, "é\n\\"))
+    for after in range(2, count + 4, 31):
+        assert [event.seq for event in await store.read("c", after, 70)] == [*range(after + 1, count + 4)][:70]
+    assert (await store.read("c"))[-1].reason == "é\n\\"
+
+
 @pytest.mark.parametrize(("id", "after"), [("c", 0), ("c", 1), ("c", 3), ("unknown", 2)])
 async def test_an_append_from_the_wrong_place_stores_nothing(store, id, after):
     await store.append("c", notes(0, 2))
@@ -89,7 +98,8 @@ async def test_listing_is_paged_and_filtered(store):
     assert await listed(Query(states=["Processing", "Error"])) == ["a", "c"]
     assert await listed(Query(states=["Ready"], updated_before=3)) == ["B", "a b"]
     assert await listed(Query(workflow_state="W2")) == ["a b"]
-    assert await listed(Query(states=[])) == []
+    assert await listed(Query(states=[])) == [] == await listed(Query(id="b"))
+    assert await listed(Query(id="a")) == ["a"]
     assert await store.list(Query(parent="a")) == [ConversationInfo("c", 3, 3, "Processing", "W3", None, "a")]
 
 
