@@ -87,7 +87,7 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> _Cleared | ev.Approval 
         call = replace(call, arguments=to_json(decision.arguments).decode())
         note = f"[Approved with these arguments in place of yours: {call.arguments}]\n"
     if call.arguments.lstrip().startswith("["):
-        return decisions.refusal(call, "Not run: the arguments must be a JSON object, not a list.")
+        return decisions.refusal(call, "Not run: the arguments are not valid. They must be an object, not a list.")
     try:
         arguments = tool.signature.parse(call.arguments)
         given = read_back(call.arguments.encode()) if tool.needs_approval else {}

@@ -24,7 +24,7 @@ def shown(deltas, whole):
     view = View(Screen(file), None)
     for delta in deltas:
         view.show(TextDelta(delta, 1))
-    view.show(events.ModelResponded(AssistantMessage(whole), "model", 0))
+    view.show(events.ModelResponded(AssistantMessage(whole), "model", 1, 0))
     return file.getvalue()
 
 

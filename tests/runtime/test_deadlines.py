@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 from pydantic import BaseModel
 
-from agent_fsm import AgentHost, ChatAgentStateMachine, State, Transition, Workflow, errors, events, tool
+from agent_fsm import AgentHost, ChatAgentStateMachine, SQLiteStore, State, Transition, Workflow, errors, events, tool
 from agent_fsm.testing import FakeClock, call
 from tests.support import Gate, agent_for, assert_sound, echo, journal, triggers, until
 
@@ -161,3 +161,24 @@ async def test_a_host_leaves_the_deadlines_of_other_agents_alone(store):
         await clock.advance(2 * HOUR)
         await asyncio.sleep(0.1)
     assert isinstance((await store.read("c"))[-3], events.DeadlineSet) and len(await store.deadlines()) == 1
+
+
+class Counting(SQLiteStore):
+    looks = 0
+
+    async def deadlines(self, limit=100):
+        self.looks += 1
+        return await super().deadlines(limit)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+async def test_overdue_deadlines_are_read_a_page_at_a_time_and_then_left_in_peace(tmp_path, ours):
+    clock, agent = FakeClock(), agent_for(workflow=waiting())
+    async with AgentHost(agent, store=SQLiteStore(tmp_path / "db"), clock=clock) as host:
+        await asyncio.gather(*[(await host.open(f"c{n}")).start() for n in range(250)])
+    await clock.advance(HOUR)
+    async with AgentHost(agent if ours else agent_for(), store=(store := Counting(tmp_path / "db")), clock=clock):
+        await clock.advance(0)
+        await asyncio.sleep(0.2)
+        assert store.looks <= 6
+        assert len(await store.deadlines(1000)) == (0 if ours else 250)
