@@ -3,9 +3,12 @@
 import os
 import re
 from dataclasses import dataclass
-from functools import partial
+from http.client import HTTPException
+from io import BytesIO
 from pathlib import Path
 from urllib.parse import quote
+from urllib.request import BaseHandler, build_opener, install_opener
+from urllib.response import addinfourl
 from xml.etree import ElementTree
 
 from agent_fsm import ToolError
@@ -33,12 +36,10 @@ class Arxiv:
     def __init__(self, url: str = ARXIV_URL) -> None:
         with needs_extra("examples"):
             import arxiv
-        self._url, self._flaw = url, ""
+        self._url, self._inspector = url, _Inspector()
         self._client = arxiv.Client()
         self._client.query_url_format = url.replace("{", "%7B").replace("}", "%7D") + ("&{}" if "?" in url else "?{}")
-        # The package has no setting for a timeout, or for looking at a reply.
-        session = self._client._session
-        session.get = partial(session.get, timeout=30, hooks={"response": self._vet})
+        install_opener(build_opener(self._inspector))
 
     def search(self, query: str, count: int | None) -> list[Paper]:
         import arxiv
@@ -47,8 +48,9 @@ class Arxiv:
         try:
             results = list(self._client.results(arxiv.Search(query, max_results=count)))
         except arxiv.HTTPError as error:
-            raise ToolError(f"{self._url} gave {self._flaw or f'HTTP {error.status}'}. Try again later.") from error
-        except (arxiv.ArxivError, OSError, ValueError) as error:
+            flaw = self._inspector.flaw or f"HTTP {error.status}"
+            raise ToolError(f"{self._url} gave {flaw}. Try again later.") from error
+        except (arxiv.ArxivError, OSError, HTTPException, ValueError) as error:
             raise ToolError(f"Can't search {self._url} ({type(error).__name__}). Check the URL and network.") from error
         papers = (
             Paper(
@@ -61,22 +63,35 @@ class Arxiv:
         )
         return list({paper.link: paper for paper in papers}.values())  # Pages can overlap.
 
-    def _vet(self, response, **_) -> None:
-        """The package would take a refusal, a cut reply or a first page that is wrongly empty for a result."""
-        self._flaw = ""
+
+class _Inspector(BaseHandler):
+    """The package sets no timeout, and would take a refusal or a first page that is wrongly empty for a result."""
+
+    flaw = ""
+
+    def http_request(self, request):
+        request.timeout = 30
+        return request
+
+    def http_response(self, request, response):
+        with response:
+            body, status, self.flaw = response.read(), response.status, ""
         try:
-            feed = ElementTree.fromstring(response.content)
+            feed = ElementTree.fromstring(body)
         except ElementTree.ParseError:
             feed = ElementTree.Element("nothing")
         if "/api/errors" in feed.findtext("{*}entry/{*}id", ""):
             raise ToolError(f"arXiv refused the query: {feed.findtext('{*}entry/{*}summary')}")
-        if response.status_code == 200:
-            if (total := feed.findtext("{*}totalResults")) is None:
-                self._flaw = "a reply that is not an arXiv feed"
-            elif total.strip() != "0" and feed.find("{*}entry") is None:
-                self._flaw = "an empty page"
-            if self._flaw:
-                response.status_code = 502  # The package retries that, at arXiv's pace.
+        if status == 200 and (total := feed.findtext("{*}totalResults")) is None:
+            self.flaw = "a reply that is not an arXiv feed"
+        elif status == 200 and total.strip() != "0" and feed.find("{*}entry") is None:
+            self.flaw = "an empty page"
+        # The package retries a 502, at arXiv's pace.
+        vetted = addinfourl(BytesIO(body), response.headers, response.url, 502 if self.flaw else status)
+        vetted.msg = response.msg
+        return vetted
+
+    https_request, https_response = http_request, http_response
 
 
 def _authors(names: list[str]) -> str:
