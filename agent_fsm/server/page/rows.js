@@ -82,6 +82,7 @@ const ROWS = {
   CancelRequested: (e) => note(`Asked to cancel: ${e.reason}`),
   TurnStarted: (e) => ["note minor", h("div.head", "Turn started", facts(e.owner))],
   TurnResumed: (e) => ["note minor", h("div.head", "Turn resumed", facts(e.owner))],
+  ClaimsReleased: (e) => ["note minor", h("div.head", "Left for another process", facts(e.owner))],
   MessageJoined: () => note("The message joined the running turn"),
   ContextTrimmed: (e) => note(`${e.model} no longer sees the first ${count(e.exchanges, "exchange")}`),
   HistorySummarised: (e) => [...note(`Summarised the first ${count(e.exchanges, "exchange")}`), text(e.text)],
