@@ -49,11 +49,14 @@ class Client(openai.AsyncOpenAI):
                 f"The proxy or certificate settings can't be used ({type(error).__name__}). "
                 "Check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY, NO_PROXY, SSL_CERT_FILE and SSL_CERT_DIR."
             ) from None
+        del http.headers["Connection"]  # It says only what HTTP/1.1 does anyway, and each header costs in four layers.
         super().__init__(api_key="unused", base_url=url, default_query=query, http_client=http, timeout=None)
         self.api_key, self.admin_api_key = "", None
         self._ambient = ambient
         self.root = url
-        self.options: Any = {"max_retries": 0, "headers": {"Authorization": authorization or openai.omit}}
+        headers = {"Authorization": authorization or openai.omit, "X-Stainless-Retry-Count": openai.omit}
+        # The SDK deep-copies the default of each option that is left out.
+        self.options: Any = {"max_retries": 0, "headers": headers, "timeout": None, "security": {}}
 
     @cached_property
     def default_headers(self) -> dict[str, str | openai.Omit]:

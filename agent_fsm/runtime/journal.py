@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -11,6 +12,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, ConflictError, StoreError, UnknownConversationError
 from agent_fsm.core.events import Event, stamp
 from agent_fsm.runtime.clock import Clock
+from agent_fsm.runtime.tasks import Task
 from agent_fsm.stores.base import Query, Store, Write
 from agent_fsm.stores.reading import PAGE, read_on
 
@@ -156,7 +158,8 @@ def fold(conversation: Conversation, events: Sequence[Event], source: str) -> No
 async def _outlast(write: asyncio.Future[None]) -> asyncio.CancelledError | None:
     """Wait for a write whatever happens, as state must follow it. Return any cancellation that had to wait."""
     interruption = None
-    with anyio.CancelScope(shield=True):
+    # A caller's cancelled anyio scope would spin the loop until then. A shield is costly, and our tasks need none.
+    with nullcontext() if isinstance(asyncio.current_task(), Task) else anyio.CancelScope(shield=True):
         while not write.done():
             try:
                 await (write if isinstance(write, Write) else asyncio.wait([write]))

@@ -65,6 +65,7 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
         self._ticket: Ticket[Output] | None = None
         self._reply: Reply[Output] | None = None
         self._said: list[str] = []
+        self._listening = False
 
     @property
     def reply(self) -> Reply[Output]:
@@ -88,8 +89,14 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
             await self._ticket._abandon("The sender stopped reading the stream.")
 
     async def __anext__(self) -> ev.Event:
-        if not self._buffer:
-            await self._fill()
+        if self._ticket is None:
+            raise AgentError("Enter the stream first: async with machine.stream(text) as events.")
+        try:
+            if not self._buffer:
+                await self._fill()
+        except StopAsyncIteration:
+            self._reply = await self._ticket
+            raise
         event = self._buffer[0][1]
         if type(event) is ev.TextDelta:
             event = self._pop()[1]
@@ -107,22 +114,20 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
         return self._pop()[1]
 
     def _is_over(self) -> bool:
+        if self._ended or self._listening:
+            return self._ended
         try:
-            if self._ended or self._worker.has_reply(self._message_id):
+            if self._worker.has_reply(self._message_id):
                 return True
         except AgentError:
             return True  # Asking for the reply raises it again.
-        self._worker.signals.listen(self._message_id, self._wake)
+        self._listening = True
+        self._worker.signals.listen(self._message_id, self._look_again)
         return False
 
-    async def _fill(self) -> None:
-        if self._ticket is None:
-            raise AgentError("Enter the stream first: async with machine.stream(text) as events.")
-        try:
-            await super()._fill()
-        except StopAsyncIteration:
-            self._reply = await self._ticket
-            raise
+    def _look_again(self) -> None:
+        self._listening = False
+        self._wake()
 
 
 def _about(ids: set[str | None]) -> Callable[[ev.Event], bool]:

@@ -4,7 +4,7 @@ This is the stored format. Adding an event or a field, or changing what one mean
 FORMAT_VERSION, so that an older release refuses the data rather than misreads it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Annotated, Any
 
@@ -27,8 +27,8 @@ _TYPES = {
 
 def encode(event: ev.Event) -> bytes:
     """One event as a JSON object on one line."""
-    opening, adapter = _writer(type(event).__name__)
-    return opening + adapter.dump_json(event, exclude_none=True, warnings=False)[1:]
+    opening, to_json = _writer(type(event).__name__)
+    return opening + to_json(event, exclude_none=True, warnings=False)[1:]
 
 
 def encode_rows(events: Sequence[ev.Event]) -> list[bytes]:
@@ -47,8 +47,8 @@ def decode(runs: Iterable[bytes], source: str) -> list[ev.Event]:
 
 
 @cache
-def _writer(name: str) -> tuple[bytes, TypeAdapter[Any]]:
-    return b'{"type":"%s",' % name.encode(), TypeAdapter(_TYPES[name])
+def _writer(name: str) -> tuple[bytes, Callable[..., bytes]]:
+    return b'{"type":"%s",' % name.encode(), TypeAdapter(_TYPES[name]).serializer.to_json
 
 
 @cache

@@ -69,7 +69,8 @@ class SQLiteFile:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
                     raise
                 time.sleep(0.01)
-        for pragma in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
+        # A short log is soon written over in place, and that syncs faster than a file that grows.
+        for pragma in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON", "wal_autocheckpoint = 200"):
             self.db.execute(f"PRAGMA {pragma}")
         if self._is_new():
             self.db.execute("BEGIN IMMEDIATE")
