@@ -30,6 +30,7 @@ from agent_fsm.stores.base import ConversationInfo, Query, Store
 _PAGE = 1000
 _MAX_LINKED_ID = 2 * MAX_ID_CHARS
 _MAX_LINE = 256 * 2**20
+_YEAR_3000 = 32_503_680_000
 _NOT_RESUMED = "The conversation was copied while this was unfinished."
 
 
@@ -179,13 +180,21 @@ def _read_export(lines: Iterable[str], name: str) -> dict[str, Sequence[ev.Event
             raise InputError(f"Line {number} of {name} starts a second conversation, {id!r}. Import one file for each.")
         events: list[ev.Event] = []
         for _, (number, line) in zip(range(count), numbered, strict=False):
-            try:
-                events += codec.decode([line.encode()], f"Line {number} of {name}")
-            except StoreError as error:
-                raise InputError(str(error)) from None
+            events += _read_line(line, f"Line {number} of {name}")
         if len(events) != count or not events:
             raise InputError(f"{name} is cut short: it has {len(events)} of the {count} events of {id!r}.")
         family[id] = events
     if not family:
         raise InputError(f"{name} is empty.")
     return family
+
+
+def _read_line(line: str, source: str) -> Sequence[ev.Event]:
+    try:
+        # It is read again as it would be stored, since a NaN can be read but not stored.
+        events = codec.decode(map(codec.encode, codec.decode([line.encode()], source)), source)
+    except StoreError as error:
+        raise InputError(str(error)) from None
+    if not all(0 <= event.time < _YEAR_3000 for event in events):
+        raise InputError(f"{source} has a time that is not in seconds since 1970.")
+    return events
