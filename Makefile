@@ -22,6 +22,7 @@ drill: $(VENV)/.dev
 	$(BIN)/python benchmarks/drill.py
 
 bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/turns.py
 	$(BIN)/python benchmarks/scale.py
 
 $(VENV)/.demo: EXTRAS = local,diagrams
