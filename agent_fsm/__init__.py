@@ -9,6 +9,8 @@ else:
     # They load on first use, so that the command line can start without them.
 
     def __getattr__(name: str) -> object:
+        if name in ("errors", "events"):
+            return import_module(f"agent_fsm.{name}")
         api = import_module("agent_fsm.api")
         if name not in (*api.__all__, "__all__"):
             raise AttributeError(f"module 'agent_fsm' has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """The public names. Import them from `agent_fsm`."""
 
-from agent_fsm.core import errors, events
+from agent_fsm import errors, events
 from agent_fsm.core.errors import (
     AgentError,
     BusyError,

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from agent_fsm import Agent, ChatAgentStateMachine, RetryPolicy, events
+from agent_fsm import Agent, ChatAgentStateMachine, MemoryStore, RetryPolicy, errors, events
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.testing import ScriptedModel
 from agent_fsm.testing.guarantees import broken_guarantees
@@ -61,3 +61,17 @@ async def journal(machine, kind=events.Event):
 def assert_sound(journal):
     assert list(broken_guarantees(journal)) == []
     return Conversation.replay(journal)
+
+
+class FailingStore(MemoryStore):
+    """Refuses the appends that hold a kind of event or, if `lands`, stores them and then reports failure."""
+
+    kind, times, lands = (), 0, False
+
+    async def append(self, id, events):
+        failing = self.times and any(isinstance(event, self.kind) for event in events)
+        if not failing or self.lands:
+            await super().append(id, events)
+        if failing:
+            self.times -= 1
+            raise errors.StoreError("The disk is full.")

@@ -54,6 +54,12 @@ def test_the_reference_names_every_event_and_error_and_the_readme_every_page():
     assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in readme] == []
 
 
+def test_events_and_errors_are_modules_whichever_is_imported_first():
+    for first in ("from agent_fsm.events import TurnEnded", "import agent_fsm.errors", "from agent_fsm import *"):
+        code = f"{first}; import agent_fsm as a; assert (a.errors.ToolError, a.events.Event) == (a.ToolError, a.Event)"
+        assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
 def test_every_public_name_has_a_docstring():
     public = {name: getattr(agent_fsm, name) for name in agent_fsm.__all__ if name != "Message"}
     assert [name for name, thing in public.items() if (thing.__doc__ or f"{name}(").startswith(f"{name}(")] == []

@@ -47,6 +47,8 @@ class _Spans(tracing.Tracer):
         conversation, turn, before = run.conversation, run.turn, run.turn.spent.usage
         # A turn that pauses or crashes has a span for each stretch, and each span has only its own part.
         since = turn.epoch if turn.spent.steps or turn.spent.crashes else turn.message.seq
+        if (last := conversation.changes[-1]).chart == "lifecycle" and last.trigger == "decide":
+            since = last.seq - 1
         attributes = {"gen_ai.agent.name": run.agent.name or None, "agent_fsm.message.id": turn.id}
         with self._span(run, "invoke_agent", run.agent.name, attributes | _about(run.role.models[0])) as span:
             await work

@@ -57,6 +57,7 @@ class _Attempt:
 
     def interrupted(self) -> list[ev.Event]:
         text, reasoning = well_formed("".join(self._said)), well_formed("".join(self._thought))
+        self._run.partial_text = text
         return [self.responded(AssistantMessage(text, reasoning=reasoning, interrupted=True))] if text else []
 
 

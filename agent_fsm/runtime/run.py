@@ -34,6 +34,7 @@ class Run:
         """The tools that the model was offered in this step."""
         self.unsaved: Callable[[], list[Event]] | None = None
         """What the model has said in a call that is under way, should the turn end there."""
+        self.partial_text = ""
         self.ended: tuple[str, ...] = ()
         self.error: AgentError | None = None
         self._epoch, self._hooks = turn.epoch, hooks
@@ -109,6 +110,7 @@ class Run:
             self.ended = (self.turn.id, *self.turn.joined)
             if self.error is None:
                 return [*last, *decisions.end(conversation, Status.ANSWERED)]
+            self.error.partial_text = self.error.partial_text or self.partial_text
             return [*last, *decisions.end(conversation, decisions.status_of(self.error), Failure.of(self.error))]
 
         await self.decide(ending)

@@ -86,6 +86,10 @@ class Worker:
             if senders.get(id) is sent:  # It may have landed, and its sender will never know.
                 await self.withdraw(id, "The sender was cancelled.")
             raise
+        except StoreError as error:
+            if type(error) is StoreError:  # It may have landed.
+                error.args = (f"{error} To send it again with no risk of a second turn, pass message_id={id!r}.",)
+            raise
         finally:
             if senders.get(id) is sent and not self.conversation.knows(id):
                 del senders[id]

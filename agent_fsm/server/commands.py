@@ -8,7 +8,7 @@ from pydantic import AfterValidator, AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from agent_fsm.core.errors import AgentError
+from agent_fsm.core.errors import AgentError, StoreError
 from agent_fsm.core.events import WhenBusy
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.ids import new_id
@@ -74,7 +74,11 @@ class Commands:
         wait = message.wait and wire.query(request, _Waiting).wait
         options = {name: value for name, value in message if name not in ("text", "wait") and value is not None}
         machine = await self._host.open(wire.conversation_id(request))
-        ticket = await self._see_through(machine.submit(message.text, **options))
+        message_id = options.setdefault("message_id", new_id())
+        try:
+            ticket = await self._see_through(machine.submit(message.text, **options))
+        except StoreError as error:  # It may have been stored, so the client needs its id to send it again.
+            return wire.error_response(error, message_id=message_id)
         if not wait:
             return wire.json_response({"status": "accepted", "message_id": ticket.message_id}, 202)
         try:

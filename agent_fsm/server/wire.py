@@ -131,6 +131,8 @@ def error_response(error: Exception, **more: object) -> Response:
 async def on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         error = InputError("The client left before it had sent the whole body.")
-    elif isinstance(error, HTTPException) and error.detail in ("Not Found", "Method Not Allowed"):
+    elif isinstance(error, HTTPException) and error.detail == "Method Not Allowed":
+        error.detail = f"{request.scope['path']} takes {(error.headers or {}).get('Allow')}, not {request.method}."
+    elif isinstance(error, HTTPException) and error.detail == "Not Found":
         error.detail = f"There is no route {request.method} {request.scope['path']}. Write a slash in an id as %2F."
     return error_response(error)

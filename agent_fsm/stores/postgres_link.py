@@ -187,6 +187,6 @@ def _parse(url: str) -> dict[str, str]:
     ):
         raise ConfigurationError(
             "The store's URL can't be read. Write postgresql://user:password@host:port/database, "
-            "with any of @ / ? % in the password percent-encoded."
+            "with any of @ / ? % in the password percent-encoded, and only options that libpq knows."
         )
     return given

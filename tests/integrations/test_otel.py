@@ -92,6 +92,10 @@ async def test_a_failed_turn_is_an_error_and_a_paused_one_counts_its_tokens_once
     turns = [span for span in spans() if span.name == "invoke_agent"]
     assert [span.attributes["agent_fsm.status"] for span in turns] == ["failed", "paused", "answered"]
     assert [span.status.status_code for span in turns] == [StatusCode.ERROR, StatusCode.UNSET, StatusCode.UNSET]
+    assert [[event.attributes["trigger"] for event in span.events] for span in turns[1:]] == [
+        ["enqueue", "dequeue", "request_approval"],
+        ["decide", "finish"],
+    ]
     assert sum(span.attributes["gen_ai.usage.input_tokens"] for span in turns[1:]) == machine.usage.input_tokens
 
 

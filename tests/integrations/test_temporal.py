@@ -235,6 +235,20 @@ async def test_a_message_whose_client_died_before_telling_temporal_still_runs(cl
         await until(lambda: texts(machine.history) == ["hi", "re: hi"])
 
 
+async def test_a_message_stored_while_temporal_is_down_runs_though_temporal_forgot_all(postgres_url, monkeypatch):
+    monkeypatch.setattr(worker, "SWEEP_SECONDS", 0.5)
+    with services.Temporal() as server:
+        async with Cluster(postgres_url, server.address).both(agent_for(echo)) as host:
+            machine = await host.open("c")
+            await asyncio.to_thread(server.stop)
+            with pytest.raises(errors.StoreError, match=r"once Temporal is back.*message_id='\w+'"):
+                await machine.submit("hi")
+            await asyncio.to_thread(server.start)
+            async with asyncio.timeout(120):
+                await machine.wait_until_idle()
+            assert texts(machine.history) == ["hi", "re: hi"]
+
+
 async def test_a_long_conversation_continues_as_new(cluster):
     async with cluster.both(agent_for(echo, repeat=True)) as host:
         machine = await host.open("c")
@@ -359,7 +373,8 @@ async def test_a_wrong_store_address_or_namespace_is_named(cluster):
     for start, cause in [
         (absent.client(agent), "can't be reached at"),
         (absent.worker(agent), "can't be reached at"),
-        (misplaced.worker(agent), "nowhere"),
+        (misplaced.worker(agent), "no namespace 'nowhere'"),
+        (misplaced.client(agent), "no namespace 'nowhere'"),
     ]:
         with pytest.raises(errors.ConfigurationError, match=cause):
             await start.__aenter__()

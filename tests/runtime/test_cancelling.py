@@ -25,7 +25,7 @@ async def test_text_already_seen_is_kept_and_marked_interrupted():
     assert machine.current_state is AgentState.READY
     with pytest.raises(TurnCancelledError) as caught:
         await ticket
-    assert caught.value.reason == "Bored."
+    assert (caught.value.reason, caught.value.partial_text) == ("Bored.", "Once upon a")
     assert [(m.text, getattr(m, "interrupted", None)) for m in caught.value.history] == [
         ("A story", None),
         ("Once upon a", True),

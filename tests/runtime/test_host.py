@@ -7,7 +7,6 @@ import pytest
 from agent_fsm import (
     AgentHost,
     AgentState,
-    MemoryStore,
     ModelError,
     SQLiteStore,
     TurnCancelledError,
@@ -17,7 +16,7 @@ from agent_fsm import (
 )
 from agent_fsm.runtime import drain
 from agent_fsm.testing import call
-from tests.support import Gate, agent_for, assert_sound, echo, texts, until
+from tests.support import FailingStore, Gate, agent_for, assert_sound, echo, texts, until
 
 
 async def say(host, id, text, **options):
@@ -223,20 +222,6 @@ async def test_a_new_epoch_fences_the_earlier_owner(store):
         assert (await ticket).text == "mine"
     assert ran == []
     assert_sound(await store.read("c"))
-
-
-class FailingStore(MemoryStore):
-    """Refuses the appends that hold a kind of event or, if `lands`, stores them and then reports failure."""
-
-    kind, times, lands = (), 0, False
-
-    async def append(self, id, events):
-        failing = self.times and any(isinstance(event, self.kind) for event in events)
-        if not failing or self.lands:
-            await super().append(id, events)
-        if failing:
-            self.times -= 1
-            raise errors.StoreError("The disk is full.")
 
 
 @pytest.mark.parametrize("lands", [False, True])

@@ -4,10 +4,10 @@ from urllib.parse import quote
 import pytest
 from pydantic import BaseModel
 
-from agent_fsm import ModelError, State, Transition, Workflow, errors
+from agent_fsm import ModelError, State, Transition, Workflow, errors, events
 from tests.server.bots import Case, shop
 from tests.server.serving import refused, say
-from tests.support import Gate, agent_for, echo, until
+from tests.support import FailingStore, Gate, agent_for, echo, until
 
 
 async def test_a_message_gets_its_reply_and_a_repeat_runs_nothing(serve, store):
@@ -17,6 +17,15 @@ async def test_a_message_gets_its_reply_and_a_repeat_runs_nothing(serve, store):
     assert (first["status"], first["text"], first["message_id"]) == ("answered", "re: hi there", "m")
     assert first["usage"]["total_tokens"] == 5
     assert (await store.read("a"))[0].metadata == {"k": 1}
+
+
+async def test_a_message_that_may_have_been_stored_comes_back_with_the_id_to_send_again(serve):
+    store = FailingStore()
+    store.kind, store.times, store.lands = events.MessageAccepted, 1, True
+    client = await serve(agent_for(echo), store=store)
+    refused(unsure := await say(client, "a", "hi"), 503, "message_id=")
+    assert (await say(client, "a", "hi", message_id=unsure.json()["message_id"])).json()["text"] == "re: hi"
+    assert len((await client.host.open("a")).history) == 2
 
 
 async def test_structured_output_is_json(serve):
@@ -201,7 +210,7 @@ async def test_a_bad_address_is_refused_with_its_cause(serve):
     refused(await say(client, "a%00", "hi"), 400, "NUL")
     refused(await say(client, "a%ff", "hi"), 400, "UTF-8")
     refused(await say(client, "a/b", "hi"), 404, "%2F")
-    refused(await client.get("/conversations/a/messages"), 405, "GET")
+    refused(await client.get("/conversations/a/messages"), 405, "takes POST, not GET")
 
 
 async def test_the_body_limit_holds_with_or_without_a_length(serve):

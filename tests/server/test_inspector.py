@@ -167,6 +167,57 @@ async def test_cancel_and_themes_with_a_token_under_a_prefix(stack, page):
     await expect(page.locator("html")).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
+async def test_a_double_click_decides_one_call_and_the_card_fits_a_phone(serve, page):
+    paid = []
+
+    @tool(needs_approval=True)
+    async def pay(amount: int):
+        paid.append(amount)
+
+    client = await serve(agent_for([call("pay", amount=1), call("pay", amount=2)], "Done.", tools=[pay]))
+    await (machine := await client.host.open("a")).process_message("Pay both.")
+    await page.set_viewport_size({"width": 390, "height": 800})
+    await page.goto(str(client.base_url))
+    await button(page, "Approve").last.scroll_into_view_if_needed()
+    await expect(button(page, "Approve").last).to_be_in_viewport(ratio=0.95)
+    await button(page, "Approve").last.click()
+    await expect(button(page, "Approve")).to_have_count(1)
+    await button(page, "Approve").hover()
+    await page.mouse.down(click_count=2)
+    await page.mouse.up(click_count=2)
+    await page.wait_for_timeout(300)
+    assert (paid, len(machine.pending_approvals)) == ([], 1)
+
+
+async def test_an_exact_id_wins_and_a_draft_stays_with_its_conversation(serve, page):
+    client = await serve(agent_for(echo, repeat=True))
+    for id in ["bob", *(f"a-bob-{number}" for number in range(500))]:
+        await (await client.host.open(id)).process_message("hi")
+    await page.goto(f"{client.base_url}/#a-bob-7")
+    await page.get_by_label("Message", exact=True).fill("For seven.")
+    for typed, id, draft in [("bob", "bob", ""), ("ob-499", "a-bob-499", ""), ("a-bob-7", "a-bob-7", "For seven.")]:
+        await page.get_by_label("Find by id").fill(typed)
+        await page.keyboard.press("Enter")
+        await expect(page.locator("#title")).to_have_text(id)
+        await expect(page.locator("#message")).to_have_value(draft)
+
+
+async def test_a_hidden_tab_holds_no_stream_and_catches_up_when_shown(serve, page):
+    client = await serve(agent_for(echo, repeat=True))
+    await (machine := await client.host.open("a")).process_message("one")
+    await page.goto(str(client.base_url))
+    await shows(page, timeline="re: one")
+    hide = """value => {
+        Object.defineProperty(document, "hidden", {value, configurable: true});
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    async with page.expect_event("requestfailed", lambda request: "/events" in request.url):
+        await page.evaluate(hide, True)
+    await machine.process_message("two")
+    await page.evaluate(hide, False)
+    await shows(page, timeline="re: two", place="14 / 14")
+
+
 async def test_inspect_follows_a_writer_and_offers_no_controls(shell, page):
     async with AgentHost(shop, store=SQLiteStore(shell.folder / "store.db")) as host:
         machine = await host.open("a")

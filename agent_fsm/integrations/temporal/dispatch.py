@@ -4,10 +4,11 @@ import hashlib
 from datetime import timedelta
 from typing import Any
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import AsyncActivityCancelledError, Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from agent_fsm.core.errors import ConfigurationError, StoreError
 from agent_fsm.integrations.temporal.workflows import HEARTBEAT_TIMEOUT, ConversationWorkflow, SweepWorkflow
@@ -38,7 +39,17 @@ class Dispatch:
     async def connect(self) -> None:
         if not self.queue:
             self.client = await _connect(self._temporal) if isinstance(self._temporal, str) else self._temporal
+            await self._check_namespace()
             self.queue = f"agent-fsm-{await self._store.identity()}"
+
+    async def _check_namespace(self) -> None:
+        try:
+            await self.client.workflow_service.describe_namespace(
+                DescribeNamespaceRequest(namespace=self.client.namespace)
+            )
+        except RPCError as error:  # A client may be allowed to use a namespace that it may not describe.
+            if error.status is RPCStatusCode.NOT_FOUND:
+                raise ConfigurationError(f"Temporal has no namespace {self.client.namespace!r}.") from error
 
     def workflow_id(self, id: str) -> str:
         """A conversation's id can be longer than Temporal allows, so the digest is what tells them apart."""
@@ -50,11 +61,11 @@ class Dispatch:
             await self._start(ConversationWorkflow.run, id, id=self.workflow_id(id), start_signal="nudge")
         except RPCError as error:
             raise StoreError(
-                f"Conversation {id!r} has work stored, but Temporal could not be told: {error.message}. "
-                "It will run once Temporal is back. It is safe to send a message again with the same message_id."
+                f"Conversation {id!r} has work stored, but Temporal could not be told: "
+                f"{error.message.rstrip('.')}. It will run once Temporal is back."
             ) from error
 
-    async def keep_sweeping(self, seconds: float) -> None:
+    async def start_sweeper(self, seconds: float) -> None:
         keep = WorkflowIDConflictPolicy.USE_EXISTING
         try:
             await self._start(SweepWorkflow.run, seconds, id=f"{self.queue}/sweeper", id_conflict_policy=keep)

@@ -16,7 +16,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum
 from temporalio.worker import Worker as Poller
 
 from agent_fsm.core import events as ev
-from agent_fsm.core.errors import AgentError, StoreError
+from agent_fsm.core.errors import AgentError, ConfigurationError, StoreError
 from agent_fsm.core.lifecycle import IDLE_STATES
 from agent_fsm.integrations.temporal.dispatch import Dispatch, NoAlarm
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
@@ -63,13 +63,23 @@ class TemporalWorker:
             await self._dispatch.connect()
             await self._host._start()
             await self._host._home.ownership.name()
-            await self._dispatch.keep_sweeping(SWEEP_SECONDS)
+            await self._dispatch.start_sweeper(SWEEP_SECONDS)
+            self._host._home.spawn(self._keep_sweeper())
             await stack.enter_async_context(self._poller())
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *exception: Any) -> None:
         await self._stack.__aexit__(*exception)
+
+    async def _keep_sweeper(self) -> None:
+        """A server that has lost its state has lost the sweeper too, which is what would find the rest."""
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            try:
+                await self._dispatch.start_sweeper(SWEEP_SECONDS)
+            except ConfigurationError as error:
+                log(logging.WARNING, "temporal_away", error=str(error))
 
     def _poller(self) -> Poller:
         return Poller(

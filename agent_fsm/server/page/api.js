@@ -20,7 +20,9 @@ export function parse(text) {
 async function call(path, options = {}) {
   const token = sessionStorage.getItem(TOKEN);
   const headers = { ...options.headers, ...(token && { authorization: `Bearer ${token}` }) };
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers }).catch((cause) => {
+    throw new Error("The server can't be reached. Check that it is running, then try again.", { cause });
+  });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
   const error = new Error(body.error?.message ?? `The server answered ${response.status}.`);

@@ -6,6 +6,8 @@ import { $, fill, h, json, pause } from "./dom.js";
 
 const BLANKS = { string: "", integer: 0, number: 0, boolean: false, array: [], object: {} };
 const message = $("#message");
+/** What has been typed and not sent, for each conversation but the open one. */
+const drafts = new Map();
 let session = null;
 /** A message that may or may not have arrived keeps its id, so that sending it again can't run it twice. */
 let unsent = null;
@@ -24,7 +26,8 @@ async function command(name, body) {
 /** A button that waits for its request, which may last as long as the turn. */
 function action(name, label, work) {
   const button = h(name, { type: "button" }, label);
-  button.onclick = async () => {
+  button.onclick = async ({ detail }) => {
+    if (detail > 1) return; // The first click of a double may have moved another button under the pointer.
     button.disabled = true;
     await Promise.resolve().then(work).catch(report);
     button.disabled = false;
@@ -39,7 +42,8 @@ $("#composer").onsubmit = async (event) => {
   try {
     await command("messages", { text, message_id: unsent.id, wait: false });
     unsent = null;
-    if (message.value.startsWith(text)) message.value = message.value.slice(text.length);
+    if (session.id !== to) drafts.delete(to);
+    else if (message.value.startsWith(text)) message.value = message.value.slice(text.length);
   } catch (error) {
     report(error);
   }
@@ -94,6 +98,10 @@ function move({ trigger, target, description, payload }) {
 }
 
 export function drawControls(current) {
+  if (session && session.id !== current.id) {
+    drafts.set(session.id, message.value);
+    message.value = drafts.get(current.id) ?? "";
+  }
   session = current;
   const view = session.latest ?? { state: "Ready", pending_approvals: [], legal_moves: [] };
   // The past can be forked, not acted on.

@@ -1,6 +1,6 @@
 // The list of conversations. It is polled, as a browser allows a site few connections and each stream holds one.
 
-import { get } from "./api.js";
+import { get, pathOf } from "./api.js";
 import { $, count, duration, fill, h, pill } from "./dom.js";
 
 const PAGE = 500;
@@ -76,8 +76,12 @@ function load(count) {
 filter.onchange = () => load(1);
 $("#more").onclick = () => load(pages + 1);
 search.oninput = () => drawList(open);
-search.onkeydown = ({ key }) => {
+search.onkeydown = async ({ key }) => {
   if (key !== "Enter" || !search.value) return;
-  const exact = found.some(({ id }) => id === search.value);
-  location.hash = (!exact && list.querySelector("a")?.hash) || encodeURIComponent(search.value);
+  const [id, nearest] = [search.value, list.querySelector("a")?.hash];
+  const unknown = await get(pathOf(id)).then(
+    () => false,
+    (error) => error.status === 404,
+  );
+  location.hash = (unknown && nearest) || encodeURIComponent(id);
 };

@@ -47,12 +47,22 @@ export class Session {
 
   async #follow() {
     while (!this.closed) {
+      // A browser allows a site six connections, so a tab that is out of sight gives up its stream.
+      if (document.hidden) {
+        await pause(200);
+        continue;
+      }
+      const hiding = new AbortController();
+      document.addEventListener("visibilitychange", () => hiding.abort(), { signal: hiding.signal });
       try {
-        await listen(this.id, this.events.length, this.#abort.signal, (events) => this.#take(events));
+        const signal = AbortSignal.any([this.#abort.signal, hiding.signal]);
+        await listen(this.id, this.events.length, signal, (events) => this.#take(events));
       } catch (error) {
         // The server has no such event any more: the conversation was deleted, or was kept only in memory.
         if (error.status === 400 && this.events.length) return this.onLost();
         if (error.status && !this.closed) this.onError(error);
+      } finally {
+        hiding.abort();
       }
       this.draft = null; // Its missing part will not be sent again.
       await pause(1000);
