@@ -6,8 +6,12 @@ import sys
 from agent_fsm.cli.loading import load_agent, named_store, open_archive
 from agent_fsm.cli.terminal import Screen, count, one_line
 from agent_fsm.core.checks import suggestion
+from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConflictError, InputError
 from agent_fsm.core.workflow import Workflow
+from agent_fsm.runtime.archive import Archive
+from agent_fsm.runtime.data import Draft
+from agent_fsm.stores.base import ConversationInfo
 
 _PASSED, _WARNED, _FAILED = ("  ✓ ", "green"), ("  ! ", "yellow"), ("  ✗ ", "red")
 _ALWAYS_PROVED = (
@@ -43,7 +47,10 @@ async def _check_store(workflow: Workflow | None, location: str, screen: Screen,
                 continue
             old = info.workflow_state
             where = f"{info.id!r} is in {old!r}"
-            if old is None or old in states:
+            if misfit := workflow and await _misfit(workflow, archive, info):
+                lost += 1
+                screen.say(one_line(f"{where}. {misfit}"), lead=_FAILED)
+            elif old is None or old in states:
                 fitting += 1
             elif old not in renamed:
                 lost += 1
@@ -60,7 +67,17 @@ async def _check_store(workflow: Workflow | None, location: str, screen: Screen,
     if fitting or not (lost or raced):
         screen.say(f"{count(fitting, 'stored conversation')} needed no change.", lead=_PASSED)
     if lost:
-        screen.say(
-            f"{count(lost, 'conversation')} can't go on. Restore the state, or map it with Workflow(renamed=...)."
-        )
+        advice = "Restore the state or map it with Workflow(renamed=...), and have the data model read the old data."
+        screen.say(f"{count(lost, 'conversation')} can't go on. {advice}")
     return not (lost or raced)
+
+
+async def _misfit(workflow: Workflow, archive: Archive, info: ConversationInfo) -> str | None:
+    """Why the data model can't read the data of a conversation that has yet to end."""
+    if workflow.data and info.workflow_state not in (None, *workflow.chart.final):
+        data = Conversation.replay(await archive.events(info.id)).data
+        try:
+            Draft(workflow.data, data)
+        except InputError as error:
+            return str(error)
+    return None

@@ -39,6 +39,9 @@ def parts(states: "Sequence[State]", transitions: "Sequence[Transition]", data: 
     if not states or not all(hasattr(state, "on_enter") for state in states):
         yield "A workflow needs a list of at least one State, such as [State('Start')]."
         return
+    if not all(hasattr(transition, "takers") for transition in transitions):
+        yield "Each of a workflow's transitions must be a Transition, such as Transition('go', 'Start', 'End')."
+        return
     if data is not None and not _is_model(data):
         yield f"The workflow's data must be a pydantic model class, not {data!r}."
         return

@@ -13,7 +13,7 @@ from agent_fsm.core.errors import Failure, LimitError, ResumeError, TurnCancelle
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
 from agent_fsm.core.transcript import Transcript
-from agent_fsm.core.turn import Spent, Turn
+from agent_fsm.core.turn import Answer, Spent, Turn
 
 _STATES = {state.value: state for state in AgentState}
 _CUT_OFF = {kind.__name__ for kind in (ResumeError, LimitError, TurnCancelledError)}
@@ -28,7 +28,7 @@ class Outcome:
     start: int
     end: int
     usage: Usage = NO_USAGE
-    answered_in: str | None = None
+    answers: tuple[Answer, ...] = ()
     workflow_state: str | None = None
 
 
@@ -191,7 +191,8 @@ class Conversation:
         self._progress(event)
         self._spend(event.usage, event.estimated_tokens)
         if self.visit and self.turn and not self.turn.unanswered:
-            self.turn.answered_in, self.answer = self.visit.state, (self.visit.state, event.message.text)
+            self.answer = self.visit.state, event.message.text
+            self.turn.answer(*self.answer)
             self.visit.done.add("answer")
 
     def _used(self, event: ev.ToolFinished | ev.ModelFailed) -> None:
@@ -218,7 +219,7 @@ class Conversation:
             self.queue.take(event.message_id)
             self.outcomes[event.message_id] = Outcome(event.status, event.error, end, end, workflow_state=state)
             return
-        outcome = Outcome(event.status, event.error, turn.start, end, turn.spent.usage, turn.answered_in, state)
+        outcome = Outcome(event.status, event.error, turn.start, end, turn.spent.usage, tuple(turn.answers), state)
         self.outcomes[event.message_id] = outcome
         if event.message_id != turn.id:
             turn.joined.remove(event.message_id)
@@ -276,7 +277,7 @@ class Conversation:
                     self.turn.spent.crashes = 0
                 if event.text is not None:
                     self.transcript.add(AssistantMessage(event.text))
-                    self.turn.unanswered, self.turn.answered_in = False, visit.state
+                    self.turn.answer(visit.state, event.text)
 
     def _noted(self, event: ev.Event) -> None:
         """The event is there for readers, and changes nothing."""

@@ -54,6 +54,15 @@ class Spent:
     usage: Usage = NO_USAGE
 
 
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What the model, or a state's code, answered in a workflow state."""
+
+    state: str
+    text: str
+    prompted: bool
+
+
 @dataclass(slots=True)
 class Turn:
     """The message that is being handled."""
@@ -70,8 +79,10 @@ class Turn:
     joined: list[str] = field(default_factory=list)
     unanswered: bool = False
     """Something has been said that the model, or a state's code, has yet to answer."""
-    answered_in: str | None = None
-    """The workflow state in which the latest answer was given."""
+    prompted: bool = False
+    """That includes a prompt."""
+    answers: list[Answer] = field(default_factory=list)
+    """In a workflow, each answer so far."""
     laps: dict[tuple[str, str], int] = field(default_factory=dict)
     """How often each workflow transition has been taken, by source and trigger."""
     request: ev.Move | None = None
@@ -93,6 +104,10 @@ class Turn:
     def hear(self, message: UserMessage, transcript: Transcript, *, opens: bool) -> None:
         transcript.add(message, opens=opens)
         self.unanswered = True
+
+    def answer(self, state: str, text: str) -> None:
+        self.answers.append(Answer(state, text, self.prompted))
+        self.unanswered = self.prompted = False
 
     def mark_if_unfit(self, error: Failure, transcript: Transcript) -> None:
         """A turn that ended this way would, if the model were shown it as it is, end every later turn too."""
@@ -137,6 +152,7 @@ class Turn:
                 attempts.trim, attempts.failures = event, 0
             case ev.ModelPrompted():
                 self.hear(UserMessage(event.text), transcript, opens=not (event.correction or self.unanswered))
+                self.prompted = True
                 spent.corrections = spent.corrections + 1 if event.correction else 0
             case ev.ApprovalRequested():
                 self.calls[event.call_id].requests[event.approval.id] = event.approval

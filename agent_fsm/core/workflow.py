@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from agent_fsm.core import checks
@@ -134,10 +135,11 @@ class Workflow:
 
 
 def within_reach(state: State, tools: Iterable[Any]) -> list[str]:
-    """The names of a state's actions and tools, and of the tools of any agent among those."""
+    """The names of a state's actions and tools, of the functions behind them, and the same for any agent among them."""
     found: list[Any] = [state.run, state.on_enter, state.on_exit, *tools]
     for item in found:
-        found += getattr(getattr(item, "function", None), "tools", ())
+        if function := item.func if isinstance(item, partial) else getattr(item, "__dict__", {}).get("function"):
+            found += [function, *getattr(function, "tools", ())]
     return [item.__name__ for item in found if hasattr(item, "__name__")]
 
 

@@ -40,8 +40,8 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if value is not None and not value >= 0:
-                raise ConfigurationError(f"Limits({name}={value!r}) can't be negative.")
+            if value is not None and not (isinstance(value, int | float) and value >= 0):
+                raise ConfigurationError(f"Limits({name}={value!r}) must be a number, and can't be negative.")
 
 
 _KINDS: dict[str, Any] = {

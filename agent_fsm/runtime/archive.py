@@ -13,6 +13,7 @@ from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
+    ConfigurationError,
     ConflictError,
     Failure,
     InputError,
@@ -38,6 +39,8 @@ class Archive:
     """What can be done to a store's conversations without running them. A host has one at `host.archive`."""
 
     def __init__(self, store: Store, clock: Clock = SYSTEM_CLOCK) -> None:
+        if not hasattr(store, "ownership"):
+            raise ConfigurationError("store must be a Store, such as SQLiteStore(path), not its path or URL.")
         self._store, self._clock = store, clock
 
     async def scan(self, query: Query = Query()) -> AsyncIterator[ConversationInfo]:
@@ -101,6 +104,8 @@ class Archive:
 
     async def prune(self, older_than: timedelta) -> int:
         """Delete conversations that have been Ready, with no deadline, for this long. Return how many."""
+        if not isinstance(older_than, timedelta):
+            raise InputError(f"prune takes an age, such as timedelta(days=90), not {older_than!r}.")
         query = Query(states=[AgentState.READY.value], updated_before=self._clock.now() - older_than.total_seconds())
         count = 0
         async for info in self.scan(query):

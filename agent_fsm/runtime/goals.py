@@ -25,14 +25,16 @@ def goal(
 ) -> Workflow:
     """A workflow that asks the model for a `step` and applies it to the `data`, until the data is as wanted.
 
-    `machine.start()` runs it, within the agent's `max_steps` and `limits`. `apply` should only change the
-    data, as it runs again if its process dies under it: side effects belong in tools.
+    `machine.start()` runs it, within the agent's `max_steps` and `limits`. `apply` changes the data or
+    returns new data. It runs again if its process dies under it, so side effects belong in tools.
     """
 
     @tool(idempotent=True)
     async def advance(context: Context[Any, Data]) -> None:
-        if inspect.isawaitable(applying := apply(context.data, context.output)):
-            await applying
+        if inspect.isawaitable(result := apply(context.data, context.output)):
+            result = await result
+        if isinstance(result, data) and result is not context.output:
+            vars(context.data).update(vars(result))
 
     return Workflow(
         [

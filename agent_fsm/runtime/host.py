@@ -99,8 +99,6 @@ class AgentHost(Generic[Output]):
     ) -> None:
         if max_turns < 1 or max_idle < 0:
             raise ConfigurationError("max_turns must be at least 1, and max_idle can't be negative.")
-        if store is not None and not hasattr(store, "ownership"):
-            raise ConfigurationError("store must be a Store, such as SQLiteStore(path), not its path or URL.")
         self.store = MemoryStore() if store is None else store
         self.archive = Archive(self.store, clock)
         """Lists, exports, imports, forks and deletes the stored conversations."""

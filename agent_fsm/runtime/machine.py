@@ -136,6 +136,8 @@ class ChatAgentStateMachine(Generic[Output]):
     async def _decide(self, id: str, approved: bool, reason: str | None, arguments: Any) -> Reply[Output]:
         worker, turn_id = self._worker, ""
         worker.refuse_if_caller("A decision")
+        if not isinstance(id, str):
+            raise InputError(f"A decision takes an approval's id, such as approval.id, not a {type(id).__name__}.")
 
         def decide(conversation: Conversation) -> list[ev.Event]:
             nonlocal turn_id
@@ -261,6 +263,8 @@ class ChatAgentStateMachine(Generic[Output]):
 
     def set_response_callback(self, callback: Callable[[Reply[Output]], object] | None) -> None:
         """Have a sync or async function called with each answer, before its sender gets it. Its errors are logged."""
+        if not (callback is None or callable(callback)):
+            raise ConfigurationError(f"The response callback must be a function, not {callback!r}.")
         self._worker.callback = callback
         self._worker.pin()
 

@@ -22,9 +22,9 @@ class Reply(Generic[Output]):
 
     status: Status
     text: str = ""
-    """The turn's last answer."""
+    """The turn's answer. In a workflow, earlier ones lead it, unless they were structured or answered a prompt."""
     output: Output
-    """That answer as the agent's `output_type`. It is None without one, and unless the status is answered."""
+    """The last answer as the agent's `output_type`. It is None without one, and unless the status is answered."""
     message_id: str
     usage: Usage = NO_USAGE
     pending_approvals: tuple[Approval, ...] = ()
@@ -59,11 +59,13 @@ def reply_to(message_id: str, conversation: Conversation, agent: Agent[Any], err
     else:
         answers = (m.text for m in reversed(messages) if m.role == "assistant" and not (m.tool_calls or m.interrupted))
         text, error = next(answers, ""), None
-        if text and (shape := agent._output(outcome.answered_in)):
+        if text and (shape := agent._output(outcome.answers[-1].state if outcome.answers else None)):
             try:
                 output = shape.parse_answer(text)
             except ValidationError as fault:
                 error = OutputError(f"The stored answer does not fit the agent's output type: {describe(fault)}")
+        if earlier := [a.text for a in outcome.answers[:-1] if not (a.prompted or agent._output(a.state))]:
+            text = "\n\n".join([*earlier, text])
     return Reply(
         status=outcome.status,
         text=text,

@@ -19,6 +19,8 @@ from agent_fsm.runtime.tools import Tool, ToolSource, tool
 if TYPE_CHECKING:
     from agent_fsm.runtime.agent import Agent, Instructions
 
+_SETTINGS = ("needs_approval", "idempotent", "timeout")
+
 
 @dataclass(frozen=True)
 class Toolset:
@@ -33,9 +35,14 @@ class Toolset:
         for item in tools:
             if not isinstance(item, Tool):
                 sources.append(item)
-            elif by_name.setdefault(item.name, item).function != item.function:
+            elif (first := by_name.setdefault(item.name, item)).function != item.function:
                 raise ConfigurationError(
                     f"Two tools are named '{item.name}'. Use tool(f, name=...), or a server's prefix=."
+                )
+            elif differing := [name for name in _SETTINGS if getattr(first, name) != getattr(item, name)]:
+                raise ConfigurationError(
+                    f"The tool '{item.name}' is listed twice, with different settings for {differing[0]}. "
+                    "Make it once with tool(...), and list that in both places."
                 )
         return cls(by_name, tuple(item.signature.schema for item in by_name.values()), tuple(sources))
 
@@ -109,7 +116,10 @@ def _in_state(
         role = replace(role, hooks=own.hooks + role.hooks, deps=own.deps if role.deps is None else role.deps)
     inherited: list[Tool[..., Any] | ToolSource] = [*role.tools.by_name.values(), *role.tools.sources]
     everywhere = [item for item in inherited if state.agent or _identity(item) not in listed]
-    tools = Toolset.of([*everywhere, *prepare_tools(state.tools)])
+    here = prepare_tools(state.tools)
+    # The agent's copy of a tool is listed too, so that the state's can't quietly drop its settings.
+    twins = [twin for item in here if (twin := role.tools.by_name.get(getattr(item, "name", "")))]
+    tools = Toolset.of([*everywhere, *here, *twins])
     exits = {move: offers[move] for move in workflow.exits[state.name] if move in offers}
     if clash := next((move.trigger for move in exits if move.trigger in tools.by_name), None):
         raise ChartError(f"In the state '{state.name}', '{clash}' is both a tool and a trigger. Rename one.")

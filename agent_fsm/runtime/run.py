@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from agent_fsm.core import decisions
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import AgentError, Failure, LimitError, TurnCancelledError
+from agent_fsm.core.errors import AgentError, CallbackError, Failure, LimitError, TurnCancelledError
 from agent_fsm.core.events import Event, Status
 from agent_fsm.core.turn import Turn
 from agent_fsm.runtime import user_code
@@ -126,6 +126,9 @@ class Run:
                 return verdict
             if isinstance(verdict, Cancel | Deny):
                 raise TurnCancelledError(verdict.reason)
+            if isinstance(verdict, bool | str | type):  # It may well be meant as a refusal.
+                kind = type(verdict).__name__
+                raise CallbackError(f"The {name} hook returned a {kind}. Return None, Deny(reason) or Cancel(reason).")
         return None
 
     async def call(self, what: str, function: Callable[..., Any], *args: object) -> Any:

@@ -45,7 +45,8 @@ class Tool(Generic[P, R]):
     """For a tool whose schema does not come from its function."""
 
     def __post_init__(self) -> None:
-        if self.timeout is not None and not self.timeout > 0:
+        vars(self)["__doc__"] = self.function.__doc__
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise ConfigurationError(f"The timeout of tool '{self.name}' must be a positive number of seconds.")
 
     @property
@@ -121,6 +122,10 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     if not callable(function):
         raise ConfigurationError(f"A tool must be a function, not {function!r}.")
     named = function.func if isinstance(function, partial) else function
+    if isinstance(named, Tool) and isinstance(function, partial):
+        return replace(named, function=partial(named.function, *function.args, **function.keywords), **settings)
+    if isinstance(wrapped := inspect.unwrap(named), Tool):
+        raise ConfigurationError(f"A decorator hides the settings of the tool '{wrapped.name}'. Put @tool above it.")
     return Tool(function, settings.pop("name", None) or getattr(named, "__name__", type(named).__name__), **settings)
 
 
@@ -135,6 +140,8 @@ def _read_signature(tool: Tool[..., Any]) -> Signature:
     for parameter in _parameters(function):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"a model passes arguments by name, which '{parameter}' does not allow")
+        if parameter.name == "context" and parameter.annotation is parameter.empty and "context" not in bound:
+            raise TypeError("its 'context' needs a type: Context, or else the type that the model is to pass")
         if _is_context(parameter.annotation):
             context_parameter = parameter.name
         elif parameter.name not in bound:

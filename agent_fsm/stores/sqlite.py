@@ -46,6 +46,8 @@ class SQLiteStore:
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise StoreError("SQLiteStore needs the path of a file. To keep conversations in memory, use MemoryStore.")
+        if "://" in os.fspath(path):
+            raise StoreError("SQLiteStore needs the path of a file, such as chats.db, not a URL.")
         self.path, self._read_only = Path(path).expanduser().resolve(), read_only
         self._pid, self._handing_over = os.getpid(), threading.Lock()
         self._jobs: queue.SimpleQueue[_Job] | None = None

@@ -26,6 +26,8 @@ class ScriptError(AgentError, AssertionError):
 
 def call(name: str, /, **arguments: object) -> ToolCall:
     """A line of a script that calls a tool, or takes a workflow transition."""
+    if not isinstance(name, str):
+        raise ScriptError(f"call() takes a tool's name as text, not {name!r}.")
     return ToolCall(name, to_json(arguments).decode())
 
 

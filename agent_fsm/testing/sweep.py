@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.checks import suggestion
 from agent_fsm.core.errors import AgentError, ModelError, StoreError, TransientModelError
 from agent_fsm.models.base import Model, Request
 from agent_fsm.runtime.agent import Agent
@@ -28,6 +29,7 @@ Kind: TypeAlias = Literal[
 
 _ID = "sweep"
 _SECONDS = 30
+_SECOND_MESSAGE = "One more thing."
 _AT_APPENDS: tuple[Kind, ...] = ("a crash before", "a crash after", "a cancel at", "a second message at")
 _AT_MODEL_CALLS: tuple[Kind, ...] = ("a cut answer in", "a provider failure in")
 
@@ -59,6 +61,9 @@ async def fault_sweep(
         invariant: Gets the machine at the end of each run. It fails by raising, or by returning False.
     """
 
+    if isinstance(steps, str) or (not callable(replies) and any(isinstance(v, str) for v in replies.values())):
+        raise ScriptError("steps is a list, and so is each value of replies: write [...] even for one.")
+
     async def run(fault: _Fault | None) -> _Trial:
         trial = _Trial(fault, replies)
         if problem := await trial.run(make_agent(trial.model), steps, invariant):
@@ -79,6 +84,8 @@ class _Trial(MemoryStore):
     def __init__(self, fault: _Fault | None, replies: Replies) -> None:
         super().__init__()
         self._fault, self._replies = fault, replies
+        self._asked: set[str] = set()
+        self._corrections: set[str] = set()
         self.model = ScriptedModel([self._reply], repeat=True)
         self.appends, self.blame = 0, "no fault"
         self.timeline: list[str] = []
@@ -100,6 +107,7 @@ class _Trial(MemoryStore):
             self._crashed.set()
             raise StoreError("The process has crashed.")
         super().add(id, events)
+        self._corrections.update(e.text for e in events if isinstance(e, ev.ModelPrompted) and e.correction)
         self.timeline += [f"{event.seq:4} {'' if id == _ID else '(linked) '}{_describe(event)}" for event in events]
         if self._strikes("a crash after", point, where):
             self._crashed.set()
@@ -107,7 +115,7 @@ class _Trial(MemoryStore):
         if self._strikes("a cancel at", point, where):
             self._intrusions.append(asyncio.ensure_future(self._machine.cancel()))
         if self._strikes("a second message at", point, where):
-            self._intrusions.append(asyncio.ensure_future(self._machine.submit("One more thing.")))
+            self._intrusions.append(asyncio.ensure_future(self._machine.submit(_SECOND_MESSAGE)))
 
     def _reply(self, request: Request) -> Line:
         number = len(self.model.requests)
@@ -118,8 +126,9 @@ class _Trial(MemoryStore):
         if callable(self._replies):
             return self._replies(request)
         # The place in the script comes from the history, so a call that is repeated gets the same reply.
-        asked = max(index for index, message in enumerate(request.messages) if message.role == "user")
-        lines = self._replies.get(request.messages[asked].text, ())
+        asked = max(i for i, m in enumerate(request.messages) if m.role == "user" and m.text not in self._corrections)
+        self._asked.add(question := request.messages[asked].text)
+        lines = self._replies.get(question, ())
         given = sum(message.role == "assistant" for message in request.messages[asked:])
         return lines[given] if given < len(lines) else "OK."
 
@@ -148,7 +157,21 @@ class _Trial(MemoryStore):
         for info in await self.list(limit=10**6):
             for problem in broken_guarantees(await self.read(info.id)):
                 return problem
+        if self.blame == "no fault" and (slip := next(self._slips(agent), None)):
+            return slip
         return await _judge(invariant, self._machine) if invariant else ""
+
+    def _slips(self, agent: Agent[Any]) -> Iterator[str]:
+        """Mistakes in the script that would let every run pass without trying what it was meant to."""
+        if callable(self._replies):
+            return
+        for unused in self._replies.keys() - self._asked - {_SECOND_MESSAGE}:
+            yield f"The model was never asked {unused!r}, which has replies.{suggestion(unused, self._asked)}"
+        known = {name for role in agent._roles.values() for name in role.tools.by_name}
+        for result in (message for message in self._machine.history if message.role == "tool" and message.is_error):
+            unknown = result.text.startswith("There is no tool") and result.name not in known
+            if unknown or result.text.startswith("Not run: the arguments are not valid"):
+                yield f"The script's call to {result.name!r} is wrong. {result.text}"
 
     async def _play(self, host: AgentHost[Any], clock: FakeClock, todo: dict[int, Step]) -> None:
         await host.recover()
@@ -209,6 +232,10 @@ def _details(event: ev.Event) -> Iterator[object]:
             yield f"{result.name} -> {result.text!r}"
         case ev.ApprovalRequested():
             yield event.approval.name
+        case ev.ApprovalDecided():
+            yield "approved" if event.approved else f"denied: {event.reason}"
+        case ev.MessageAccepted(move=ev.Move(trigger=trigger)) | ev.DeadlineSet(trigger=trigger):
+            yield trigger
         case _:
             for name in ("status", "state", "action", "name", "arguments", "text", "patch", "reason", "error"):
                 if value := getattr(event, name, None):

@@ -61,3 +61,22 @@ def test_check_finds_stranded_conversations_and_migrates_the_renamed(shell, veri
     assert "\tVerified\t" in shell.run("conversations", "list", "--store", "s.db").stdout
     assert "Moved 'ada'" in shell.run("check", "bots:renamed", "--store", "s.db", "--migrate").stdout
     assert "\tKnown\t" in shell.run("conversations", "list", "--store", "s.db").stdout
+
+
+def test_check_finds_data_that_no_longer_fits(shell):
+    source = """
+from pydantic import BaseModel
+from agent_fsm import Agent, State, Transition, Workflow
+from agent_fsm.testing import ScriptedModel
+
+class Data(BaseModel):
+    order: FIELD
+
+workflow = Workflow([State("A"), State("Z", final=True)], [Transition("end", "A", "Z")], data=Data)
+agent = Agent(ScriptedModel(["Hi."]), workflow=workflow)
+"""
+    (shell.folder / "old.py").write_text(source.replace("FIELD", 'str = "none"'))
+    (shell.folder / "new.py").write_text(source.replace("FIELD", "int = 0"))
+    shell.run("chat", "old:agent", "--store", "s.db", "--conversation", "ada", input="hi\n")
+    assert "needed no change" in shell.run("check", "old:agent", "--store", "s.db").stdout
+    assert "does not fit Data: order" in shell.run("check", "new:agent", "--store", "s.db", status=1).stdout

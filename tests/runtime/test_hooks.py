@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from agent_fsm import Cancel, Deny, Hooks, ModelError, TurnCancelledError, errors
+from agent_fsm import Cancel, Deny, Hooks, ModelError, TurnCancelledError, errors, tool
 from agent_fsm.testing import call
 from tests.support import assert_sound, journal, machine_for, requests, texts
 
@@ -111,3 +111,12 @@ async def test_instructions_are_built_anew_for_each_step_unless_the_message_repl
     await machine.process_message("go")
     await machine.process_message("go", instructions="Rhyme.")
     assert [request.instructions for request in requests(machine)] == ["Be brief.", "Be bold.", "Rhyme."]
+
+
+@pytest.mark.parametrize("verdict", [False, "Only admins.", Deny])
+async def test_a_refusal_in_the_wrong_form_runs_nothing(verdict):
+    ran, hooks = [], Hooks(before_tool=lambda context, call: verdict)
+    machine = machine_for(call("pay"), tools=[tool(lambda: ran.append(1), name="pay")], hooks=hooks)
+    with pytest.raises(errors.CallbackError, match=r"Return None, Deny\(reason\)"):
+        await machine.process_message("Pay.")
+    assert ran == []

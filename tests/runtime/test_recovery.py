@@ -47,7 +47,8 @@ async def test_every_prefix_of_a_rich_journal_resumes_and_repeats_no_side_effect
                 with pytest.raises(errors.ResumeError, match="outcome is unknown"):
                     await machine.process_message("still there?")
             else:
-                assert (await machine.process_message("still there?")).text == "Noted."
+                # The message may find a `run` still owed, which answers first.
+                assert (await machine.process_message("still there?")).text in ("Noted.", "did run\n\nNoted.")
         for info in await store.list():
             assert_sound(await store.read(info.id))
         repeated = {name for (name, _), times in Counter(effects).items() if times > 1}

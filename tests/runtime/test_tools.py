@@ -2,13 +2,29 @@ import asyncio
 import enum
 import functools
 import threading
-from datetime import date
+from datetime import date, timedelta
+from functools import partial, wraps
 from typing import Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
 
-from agent_fsm import Context, LimitError, Limits, ToolCall, ToolError, errors, events, tool
+from agent_fsm import (
+    Approval,
+    Archive,
+    Context,
+    LimitError,
+    Limits,
+    MemoryStore,
+    SQLiteStore,
+    State,
+    ToolCall,
+    ToolError,
+    Workflow,
+    errors,
+    events,
+    tool,
+)
 from agent_fsm.testing import call
 from tests.support import Gate, agent_for, assert_sound, journal, machine_for, requests, texts
 
@@ -293,3 +309,44 @@ async def test_a_servers_call_id_is_kept_only_while_it_is_unique():
     calls = [call for message in machine.history if message.role == "assistant" for call in message.tool_calls]
     assert [call.server_id for call in calls] == ["x", None, None, None]
     assert len({call.id for call in calls}) == 4 and all(len(call.id) == 9 and call.id.isalnum() for call in calls)
+
+
+async def test_a_tool_keeps_its_settings_under_partial_and_no_decorator_can_hide_them():
+    @tool(needs_approval=True)
+    def pay(ledger, amount: int):
+        ledger.append(amount)
+
+    machine = machine_for(call("pay", amount=5), "Paid.", tools=[partial(pay, ledger := [])])
+    await machine.approve((await machine.process_message("Pay.")).pending_approvals[0].id)
+    assert ledger == [5]
+    with pytest.raises(errors.ConfigurationError, match="Put @tool above"):
+        machine_for(tools=[wraps(pay)(lambda **arguments: pay(**arguments))])
+
+
+def test_a_method_with_no_docstring_has_no_description():
+    assert tool(Till().ring).signature.schema.description == ""
+
+
+class Till:
+    @tool
+    def ring(self, amount: int):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda: machine_for(tools=[tool(lambda context: 0, name="t")]), "'context' needs a type"),
+        (lambda: tool(print, timeout=timedelta(1)), "number of seconds"),
+        (lambda: Limits(seconds=timedelta(1)), "must be a number"),
+        (lambda: machine_for().set_response_callback("x"), "must be a function"),
+        (lambda: asyncio.run(machine_for().approve(Approval("a", "t", {}))), "approval.id"),
+        (lambda: Archive("chats.db"), "must be a Store"),
+        (lambda: asyncio.run(Archive(MemoryStore()).prune(30)), "timedelta"),
+        (lambda: SQLiteStore("sqlite:///chats.db"), "not a URL"),
+        (lambda: Workflow([State("A")], [("go", "A", "A")]), "must be a Transition"),
+    ],
+)
+def test_an_ordinary_mistake_is_named(mistake, cause):
+    with pytest.raises(errors.AgentError, match=cause):
+        mistake()

@@ -1,6 +1,8 @@
 import asyncio
 import math
 import random
+from functools import partial
+from itertools import permutations
 
 import pytest
 from hypothesis import given, settings
@@ -26,6 +28,7 @@ from agent_fsm import (
     errors,
     events,
     goal,
+    only_after,
     tool,
 )
 from agent_fsm.testing import ScriptedModel, call
@@ -241,7 +244,7 @@ async def test_actions_prompts_code_states_and_self_transitions_run_in_order():
     assert (log, requests(machine), machine.workflow_state) == (["enter", "exit", "enter"], [], "Listen")
     reply = await machine.process_message("It is late")
     assert texts(reply.messages) == ["It is late", "I see.", "Why?", '{"reason": "late"}', "Filed as late."]
-    assert (reply.text, reply.output, log[3:]) == ("Filed as late.", None, ["exit"])
+    assert (reply.text, reply.output, log[3:]) == ("I see.\n\nFiled as late.", None, ["exit"])
 
 
 async def test_a_guarded_automatic_move_is_taken_between_steps():
@@ -531,3 +534,54 @@ async def test_a_goal_stops_at_its_budget_and_can_be_started_again(budget):
     machine.agent = machine.agent.replace(max_steps=20, limits=Limits())
     await machine.start()
     assert machine.workflow_data.total == 30
+
+
+@pytest.mark.parametrize("setting", [{"needs_approval": True}, {"idempotent": True}, {"timeout": 1}])
+def test_listing_a_tool_twice_can_not_drop_a_setting(setting):
+    def pay():
+        pass
+
+    for one, other in permutations([pay, tool(pay, **setting)]):
+        workflow = Workflow([State("A", tools=[other]), State("Z", final=True)], [Transition("end", "A", "Z")])
+        for twice in ({"tools": [one, other]}, {"tools": [one], "workflow": workflow}):
+            with pytest.raises(errors.ConfigurationError, match=f"different settings for {next(iter(setting))}"):
+                agent_for(**twice)
+
+
+def test_a_rule_follows_a_function_under_another_name():
+    def pay(amount: int):
+        pass
+
+    for alias in (tool(pay, name="quick_pay"), tool(partial(pay, amount=1), name="quick_pay")):
+        states = [State("A", tools=[alias]), State("V", tools=[pay], final=True)]
+        with pytest.raises(ChartError, match="'pay' only after 'V' is broken"):
+            Workflow(states, [Transition("verify", "A", "V")], rules=[only_after(pay, "V")])
+
+
+class Hours(BaseModel):
+    opens: int = 0
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [
+        ({"instructions": "Answer."}, '{"opens": 9}\n\nWas that helpful?'),
+        ({"run": lambda context: "At nine."}, "At nine.\n\nWas that helpful?"),
+        ({"output_type": Hours}, "Was that helpful?"),
+        ({"prompt": "Draft an answer."}, "Was that helpful?"),
+    ],
+)
+async def test_an_answer_to_the_sender_is_not_lost_when_the_next_state_speaks_too(first, expected):
+    states = [State("Answering", **first), State("Survey", run=lambda context: "Was that helpful?", final=True)]
+    workflow = Workflow(states, [Transition("answered", "Answering", "Survey", by="auto")])
+    machine = ChatAgentStateMachine(agent_for('{"opens": 9}', workflow=workflow))
+    assert (await machine.process_message("When do you open?")).text == expected
+
+
+async def test_a_goal_may_apply_a_step_by_returning_new_data():
+    def add(data, step):
+        return Hours(opens=data.opens + step.opens)
+
+    workflow = goal(Hours, Hours, prompt=str, apply=add, until=lambda data: data.opens == 4)
+    machine = ChatAgentStateMachine(agent_for('{"opens": 2}', repeat=True, workflow=workflow))
+    assert (await machine.start()).workflow_state == "Reached"

@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from pydantic import BaseModel
 
 from agent_fsm import Agent, Context, State, Transition, Workflow, events, tool
 from agent_fsm.testing import SweepError, call, fault_sweep
@@ -88,3 +89,27 @@ async def test_a_journal_that_breaks_a_guarantee_is_found_out():
         ["0", "outcomes."],
         ["no", "result."],
     ]
+
+
+@pytest.mark.parametrize(
+    ("steps", "replies", "cause"),
+    [
+        (["Pay 5"], {"Pay 5.": REPLIES["Pay 5"]}, "never asked 'Pay 5.'.*Did you mean 'Pay 5'"),
+        (["Pay 5"], {"Pay 5": [call("charge", sum=5)]}, "arguments are not valid"),
+        (["Pay 5"], {"Pay 5": [call("chrage", amount=5)]}, "no tool 'chrage'"),
+        (["Pay 5"], {"Pay 5": "Paid."}, "even for one"),
+        ("Pay 5", REPLIES, "even for one"),
+    ],
+)
+async def test_a_script_that_would_test_nothing_is_refused(steps, replies, cause):
+    with pytest.raises(AssertionError, match=cause):
+        await fault_sweep(shop(idempotent=True), steps, replies, charged_at_most_once)
+
+
+async def test_replies_go_on_after_a_correction():
+    class Count(BaseModel):
+        n: int
+
+    assert await fault_sweep(
+        lambda model: Agent(model, output_type=Count), ["a"], {"a": ["{}", '{"n": 1}'], "One more thing.": ['{"n": 2}']}
+    )
