@@ -92,6 +92,17 @@ class Calls:
             size += len(call_id) + len(name) + len(arguments) + len(index or "")
         return size
 
+    def extend(self, fragments: object) -> int:
+        """Take the commonest chunk, which is only more of a call's arguments, and return its size. Others give 0."""
+        if type(fragments) is list and len(fragments) == 1 and len(fragment := as_object(fragments[0])) == 2:
+            function, index = as_object(fragment.get("function")), fragment.get("index")
+            call, text = self._by_index.get(str(index)), as_text(function.get("arguments"))
+            if call and type(index) is int and len(function) == 1 and text.strip() not in ("", "{}"):
+                self._by_index[None], call.started = call, True
+                call.pieces.append(text)
+                return len(text)
+        return 0
+
     def _continued(self, index: str | None, call_id: str, name: str, arguments: str) -> _Call | None:
         """The call that a fragment belongs to, unless it opens another."""
         call, known = self._by_index.get(index), self._by_id.get(call_id)

@@ -10,6 +10,7 @@ from agent_fsm.models.faults import reported
 from agent_fsm.models.reader import Reader
 from agent_fsm.models.remote import ANY_ORDER, ECHO, RemoteModel, legal_name
 
+_NOTHING: Json = {}
 _DETAIL_TEXTS = ("text", "summary")
 
 
@@ -33,9 +34,13 @@ class ChatReader(Reader):
             if type(choice) is not dict:
                 continue
             delta = choice.get("delta")
-            if type(delta) is dict and len(delta) == 1 and type(text := delta.get("content")) is str and text:
-                self.text.fresh.append(text)  # Nearly every event is this one.
+            only = delta if type(delta) is dict and len(delta) == 1 else _NOTHING
+            if type(text := only.get("content")) is str and text:
+                self.text.fresh.append(text)  # Nearly every event is this one, or the next.
                 self.size += len(text)
+                self._begun, self.ended = True, False
+            elif size := self._calls.extend(only.get("tool_calls")):
+                self.size += size
                 self._begun, self.ended = True, False
             elif delta:
                 self._read_delta(as_object(delta), whole=False)
