@@ -22,7 +22,11 @@ MAX_ERROR_BYTES = 2**20
 # Many servers drop a connection after five idle seconds. Letting go sooner avoids sending on one as it closes.
 _LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=4)
 _STALE_SECONDS = 0.15
-_HEADERS = {"Accept": "text/event-stream, application/json", "Content-Type": "application/json"}
+_HEADERS = {
+    "Accept": "text/event-stream, application/json",
+    "Accept-Encoding": "gzip, deflate",
+    "Content-Type": "application/json",
+}
 _NETWORK_PACKAGES = ("httpx2", "httpx", "httpcore2", "aiohttp")
 
 
@@ -32,12 +36,22 @@ def _certificates(*variables: str | None) -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
+class _Http(openai.DefaultAioHttpClient):
+    def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
+        """The SDK has settled the headers, and the body is bytes. The stock method would go over both again."""
+        body, params, headers = given["content"], given.get("params"), given.get("headers")
+        request = httpx2.Request(method, url, params=params, headers=headers, stream=httpx2.ByteStream(body))
+        request.headers["Content-Length"] = str(len(body))
+        request.read()
+        return request
+
+
 class Client(openai.AsyncOpenAI):
     """Sends only the headers that it is given, unless it is `ambient`: meant for the SDK's environment variables."""
 
     def __init__(self, url: str, query: Mapping[str, str], authorization: str, *, ambient: bool, direct: bool) -> None:
         try:
-            http = openai.DefaultAioHttpClient(
+            http = _Http(
                 limits=_LIMITS,
                 event_hooks={"response": [_cap_error_body]},
                 verify=_certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
@@ -49,7 +63,6 @@ class Client(openai.AsyncOpenAI):
                 f"The proxy or certificate settings can't be used ({type(error).__name__}). "
                 "Check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY, NO_PROXY, SSL_CERT_FILE and SSL_CERT_DIR."
             ) from None
-        del http.headers["Connection"]  # It says only what HTTP/1.1 does anyway, and each header costs in four layers.
         super().__init__(api_key="unused", base_url=url, default_query=query, http_client=http, timeout=None)
         self.api_key, self.admin_api_key = "", None
         self._ambient = ambient
