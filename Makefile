@@ -17,6 +17,7 @@ test: $(VENV)/.dev
 
 diagrams: $(VENV)/.dev
 	$(BIN)/python diagrams/generate.py
+	$(BIN)/python benchmarks/chart.py
 
 drill: $(VENV)/.dev
 	$(BIN)/python benchmarks/drill.py

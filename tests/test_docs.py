@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import agent_fsm
+from benchmarks import chart
 from tests.wire_server import WireServer, answer
 
 ROOT = Path(__file__).parents[1]
@@ -52,6 +53,10 @@ def test_the_reference_names_every_event_and_error_and_the_readme_every_page():
         names = [name for name, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)]
         assert [name for name in names if f"`{name}`" not in reference] == []
     assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_performance_chart_is_current():
+    assert chart.PICTURE.read_text("utf-8") == chart.draw(), "Run `make diagrams`."
 
 
 def test_events_and_errors_are_modules_whichever_is_imported_first():
