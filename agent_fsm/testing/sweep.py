@@ -142,6 +142,7 @@ class _Trial(MemoryStore):
             playing = asyncio.ensure_future(self._play(host, clock, todo))
             crashing = asyncio.ensure_future(self._crashed.wait())
             over, _ = await asyncio.wait([playing, crashing], timeout=_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            owed = len(await self.read(_ID, first))  # A thread's late result can land once the subscription has ended.
             await host.aclose(grace=0)
             playing.cancel(), crashing.cancel()
             outcome, *_ = await asyncio.gather(playing, crashing, *self._intrusions, return_exceptions=True)
@@ -152,7 +153,8 @@ class _Trial(MemoryStore):
             self._crashed.clear()
         if isinstance(outcome, BaseException):
             return f"A step raised {outcome!r}."
-        if [event async for event in heard if event.seq] != list(await self.read(_ID, first)):
+        seen = [event async for event in heard if event.seq]
+        if seen != list(await self.read(_ID, first, max(owed, len(seen)))):
             return "A subscriber missed an event."
         for info in await self.list(limit=10**6):
             for problem in broken_guarantees(await self.read(info.id)):

@@ -3,7 +3,8 @@ from datetime import timedelta
 import pytest
 from pydantic import BaseModel
 
-from agent_fsm import Agent, Context, State, Transition, Workflow, events, tool
+from agent_fsm import Agent, AgentHost, Context, MemoryStore, State, ToolResult, Transition, Workflow, events, tool
+from agent_fsm.runtime.subscriptions import Feed
 from agent_fsm.testing import SweepError, call, fault_sweep
 from agent_fsm.testing.guarantees import broken_guarantees
 from tests.support import journal, machine_for
@@ -113,3 +114,26 @@ async def test_replies_go_on_after_a_correction():
     assert await fault_sweep(
         lambda model: Agent(model, output_type=Count), ["a"], {"a": ["{}", '{"n": 1}'], "One more thing.": ['{"n": 2}']}
     )
+
+
+async def test_a_late_result_that_lands_after_the_close_is_not_a_missed_event(monkeypatch):
+    async def close_then_land(host, *, grace, close=AgentHost.aclose):
+        await close(host, grace=grace)
+        (info,) = await host.store.list() or [None]
+        if info and info.state == "Ready":
+            events.stamp(late := events.ToolFinishedLate(ToolResult("1", "charge", "")), info.seq + 1, info.updated)
+            MemoryStore.add(host.store, info.id, [late])
+
+    monkeypatch.setattr(AgentHost, "aclose", close_then_land)
+    assert await fault_sweep(shop(), ["Pay 5"], REPLIES, charged_at_most_once) >= 29
+
+
+@pytest.mark.parametrize("lost", [events.ToolStarted, events.TurnEnded])
+async def test_a_subscriber_that_misses_events_is_found_out(monkeypatch, lost):
+    def lossy(feed, id, appended, publish=Feed.publish):
+        if not any(isinstance(event, lost) for event in appended):
+            publish(feed, id, appended)
+
+    monkeypatch.setattr(Feed, "publish", lossy)
+    with pytest.raises(SweepError, match="A subscriber missed an event"):
+        await fault_sweep(shop(), ["Pay 5"], REPLIES)
