@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from agent_fsm.core.errors import ConflictError
-from agent_fsm.core.events import DeadlineSet, Delta, Event
+from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Query, info_changes
 
 
@@ -32,8 +32,7 @@ class MemoryStore:
         if length == 0 and (parent := info_changes(events).get("parent")):
             self._children.setdefault(parent, set()).add(id)
         if self._listeners:
-            deadlines = [event.at for event in events if type(event) is DeadlineSet]
-            self._notify(Notice(id, events[-1].seq, deadlines[-1] if deadlines else None))
+            self._notify(Notice(id, events[-1].seq, info_changes(events).get("deadline")))
 
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
         self.add(id, events)

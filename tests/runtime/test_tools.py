@@ -3,7 +3,6 @@ import enum
 import functools
 import threading
 from datetime import date, timedelta
-from functools import partial, wraps
 from typing import Annotated, Literal
 
 import pytest
@@ -316,11 +315,11 @@ async def test_a_tool_keeps_its_settings_under_partial_and_no_decorator_can_hide
     def pay(ledger, amount: int):
         ledger.append(amount)
 
-    machine = machine_for(call("pay", amount=5), "Paid.", tools=[partial(pay, ledger := [])])
+    machine = machine_for(call("pay", amount=5), "Paid.", tools=[functools.partial(pay, ledger := [])])
     await machine.approve((await machine.process_message("Pay.")).pending_approvals[0].id)
     assert ledger == [5]
     with pytest.raises(errors.ConfigurationError, match="Put @tool above"):
-        machine_for(tools=[wraps(pay)(lambda **arguments: pay(**arguments))])
+        machine_for(tools=[functools.wraps(pay)(lambda **arguments: pay(**arguments))])
 
 
 def test_a_method_with_no_docstring_has_no_description():
