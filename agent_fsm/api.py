@@ -1,6 +1,14 @@
 """The public names. Import them from `agent_fsm`."""
 
 from agent_fsm import errors, events
+from agent_fsm.agents.agent import Agent, Limits
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.goals import goal
+from agent_fsm.agents.hooks import Cancel, Deny, Hooks
+from agent_fsm.agents.memory import Summary, Window
+from agent_fsm.agents.reply import Reply
+from agent_fsm.agents.retry import RetryPolicy
+from agent_fsm.agents.tools import tool
 from agent_fsm.core.errors import (
     AgentError,
     BusyError,
@@ -16,23 +24,15 @@ from agent_fsm.core.errors import (
 from agent_fsm.core.events import Approval, Event, ReasoningDelta, StateChanged, Status, TextDelta
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
-from agent_fsm.core.rules import never_after, only_after
-from agent_fsm.core.workflow import State, Transition, Workflow
+from agent_fsm.core.workflow.definition import State, Transition, Workflow
+from agent_fsm.core.workflow.rules import never_after, only_after
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.chat import OpenAIChat
 from agent_fsm.models.responses import OpenAIResponses
-from agent_fsm.runtime.agent import Agent, Limits
 from agent_fsm.runtime.archive import Archive
-from agent_fsm.runtime.context import Context
-from agent_fsm.runtime.goals import goal
-from agent_fsm.runtime.hooks import Cancel, Deny, Hooks
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.machine import ChatAgentStateMachine
-from agent_fsm.runtime.memory import Summary, Window
-from agent_fsm.runtime.reply import Reply
-from agent_fsm.runtime.retry import RetryPolicy
 from agent_fsm.runtime.tickets import Ticket
-from agent_fsm.runtime.tools import tool
 from agent_fsm.stores.base import Query, Store
 from agent_fsm.stores.memory import MemoryStore
 from agent_fsm.stores.postgres import PostgresStore

@@ -17,6 +17,7 @@ from typing import Any
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from pydantic_core import from_json
 
+from agent_fsm.agents.agent import Agent
 from agent_fsm.cli import wording
 from agent_fsm.cli.keyboard import Keyboard
 from agent_fsm.cli.loading import explain, load_agent, open_store
@@ -26,7 +27,6 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.lifecycle import IDLE_STATES
-from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.ids import new_id
 from agent_fsm.runtime.inputs import check_id

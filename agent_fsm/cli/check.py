@@ -5,12 +5,12 @@ import sys
 
 from agent_fsm.cli.loading import load_agent, named_store, open_archive
 from agent_fsm.cli.terminal import Screen, count, one_line
-from agent_fsm.core.checks import suggestion
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConflictError, InputError
-from agent_fsm.core.workflow import Workflow
+from agent_fsm.core.workflow.checks import suggestion
+from agent_fsm.core.workflow.data import Draft
+from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.runtime.archive import Archive
-from agent_fsm.runtime.data import Draft
 from agent_fsm.stores.base import ConversationInfo
 
 _PASSED, _WARNED, _FAILED = ("  ✓ ", "green"), ("  ! ", "yellow"), ("  ✗ ", "red")

@@ -10,7 +10,7 @@ from agent_fsm.cli.terminal import Screen
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import InputError
 from agent_fsm.core.lifecycle import LIFECYCLE
-from agent_fsm.core.workflow import Workflow
+from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.diagram import Diagram
 from agent_fsm.runtime.journal import fold
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
+from agent_fsm.agents.agent import Agent
 from agent_fsm.core.errors import AgentError, ConfigurationError, StoreError
 from agent_fsm.models.providers import PROVIDERS
-from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.base import Store

@@ -55,6 +55,15 @@ class Approval:
     arguments: dict[str, Any]
 
 
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """Which agent a conversation belongs to."""
+
+    name: str
+    swapped: bool = False
+    """The application set `machine.agent`, so the host's agent of that name is not the one that was running."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
     """Something that happened in a conversation."""
@@ -65,6 +74,10 @@ class Event:
     """When it was appended, in seconds since the epoch."""
     message_id: str | None = None
     """The message that it concerns. A turn's events carry the id of the message that started it."""
+    continues: bool | None = field(default=None, repr=False, compare=False)
+    """True if it was decided together with the event before it. A fork never cuts between the two."""
+    agent: Assignment | None = field(default=None, repr=False, compare=False)
+    """The conversation's agent from here on. Only a first event has it, and one at which the agent changes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +153,11 @@ class JournalCopied(Event):
     parent: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class AgentAssigned(Event):
+    """A migration gave the conversation to `agent`. Nothing else changed."""
+
+
 # Progress: only the turn's owner appends these.
 
 
@@ -155,6 +173,8 @@ class TurnResumed(Event):
     """A process took over the turn, after a decision or a crash. Its `seq` is the new epoch."""
 
     owner: str
+    alone: bool | None = None
+    """True if its host resumes no other crashed turn beside it, so that one more crash can be blamed on it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,15 +7,15 @@ after a pause or a crash does not start over: it finds the message, and waits fo
 from dataclasses import replace
 from typing import Any
 
+from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.tools import Tool
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError, ToolError
-from agent_fsm.runtime.agent import Agent
-from agent_fsm.runtime.context import Context
 from agent_fsm.runtime.inputs import build_message
 from agent_fsm.runtime.invocation import Report
 from agent_fsm.runtime.run import Run
-from agent_fsm.runtime.tools import Tool
 from agent_fsm.runtime.worker import Worker
 
 

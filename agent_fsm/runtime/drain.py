@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.hooks import Hooks
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
@@ -19,10 +22,7 @@ from agent_fsm.core.errors import AgentError, CallbackError, MachineClosedError,
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import bind_ids, log
 from agent_fsm.runtime import tracing
-from agent_fsm.runtime.agent import Agent
-from agent_fsm.runtime.context import Context
 from agent_fsm.runtime.executor import execute
-from agent_fsm.runtime.hooks import Hooks
 from agent_fsm.runtime.interrupts import Interrupted
 from agent_fsm.runtime.journal import Decide
 from agent_fsm.runtime.run import Run

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.tools import Tool, tool
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation, Visit
@@ -23,15 +25,13 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
-from agent_fsm.core.workflow import State, Transition
+from agent_fsm.core.workflow.data import Draft
+from agent_fsm.core.workflow.definition import State, Transition
 from agent_fsm.models.base import Schema
 from agent_fsm.runtime import user_code
-from agent_fsm.runtime.context import Context
-from agent_fsm.runtime.data import Draft
 from agent_fsm.runtime.invocation import TimedOutError, invoke
 from agent_fsm.runtime.moves import Position, next_deadline, parse_payload
 from agent_fsm.runtime.run import Run
-from agent_fsm.runtime.tools import Tool, tool
 
 
 def _position(run: Run) -> Position:

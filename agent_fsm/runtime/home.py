@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.core.errors import ConfigurationError, MachineClosedError
 from agent_fsm.log import log
-from agent_fsm.runtime.agent import Agent, check_agent
 from agent_fsm.runtime.alarm import Alarm
 from agent_fsm.runtime.clock import Clock
 from agent_fsm.runtime.subscriptions import Feed

@@ -10,18 +10,18 @@ from typing import Any, Generic, Self
 import anyio
 from typing_extensions import TypeVar
 
+from agent_fsm.agents.agent import Agent, check_agent
+from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError, ConfigurationError, MachineClosedError
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import log
 from agent_fsm.runtime import user_code
-from agent_fsm.runtime.agent import Agent, check_agent
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.runtime.home import Home
 from agent_fsm.runtime.inputs import check_id
 from agent_fsm.runtime.machine import ChatAgentStateMachine
-from agent_fsm.runtime.reply import Reply
 from agent_fsm.runtime.subscriptions import Feed, Subscription
 from agent_fsm.runtime.worker import Worker
 from agent_fsm.stores.base import Ownership, Query, Store

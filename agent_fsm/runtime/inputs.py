@@ -9,12 +9,12 @@ from typing import Any, TypeAlias, TypedDict, get_args
 
 from pydantic_core import to_json
 
+from agent_fsm.agents.hooks import Hooks
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError, StoreError
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, well_formed
 from agent_fsm.core.transcript import history_fault
-from agent_fsm.runtime.data import read_back
-from agent_fsm.runtime.hooks import Hooks
+from agent_fsm.core.workflow.data import read_back
 from agent_fsm.runtime.ids import new_call_id, new_id
 from agent_fsm.stores import codec
 

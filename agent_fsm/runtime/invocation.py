@@ -12,16 +12,16 @@ from typing import Any
 import anyio
 from pydantic_core import to_json
 
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.memory import clip
+from agent_fsm.agents.tools import Tool
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import DeadlockError, InputError, ToolError
 from agent_fsm.core.messages import ToolCall, ToolResult, Usage, well_formed
 from agent_fsm.runtime import user_code
-from agent_fsm.runtime.context import Context
 from agent_fsm.runtime.interrupts import Interrupted, Interruptible
-from agent_fsm.runtime.memory import clip
 from agent_fsm.runtime.run import Run
-from agent_fsm.runtime.tools import Tool
 
 
 @dataclass(frozen=True, slots=True)

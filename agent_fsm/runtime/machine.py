@@ -10,23 +10,23 @@ import anyio
 from pydantic_core import ValidationError, to_json
 from typing_extensions import TypeVar
 
+from agent_fsm.agents.agent import Agent, check_agent
+from agent_fsm.agents.reply import Reply
+from agent_fsm.agents.roles import as_hooks
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, IllegalTransitionError, InputError
 from agent_fsm.core.lifecycle import LIFECYCLE, AgentState
 from agent_fsm.core.messages import Message, Usage, well_formed
-from agent_fsm.core.workflow import Transition
+from agent_fsm.core.workflow.data import describe
+from agent_fsm.core.workflow.definition import Transition
 from agent_fsm.runtime import flow, inputs, user_code
-from agent_fsm.runtime.agent import Agent, check_agent
 from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
-from agent_fsm.runtime.data import describe
 from agent_fsm.runtime.home import Home
 from agent_fsm.runtime.ids import new_id
 from agent_fsm.runtime.inputs import MessageOptions
 from agent_fsm.runtime.moves import Position, parse_payload
-from agent_fsm.runtime.reply import Reply
-from agent_fsm.runtime.roles import as_hooks
 from agent_fsm.runtime.subscriptions import Subscription
 from agent_fsm.runtime.tickets import Ticket, TurnStream
 from agent_fsm.runtime.worker import Worker

@@ -8,6 +8,9 @@ from typing import Any
 
 from pydantic_core import ValidationError
 
+from agent_fsm.agents.memory import Summary, estimate_tokens, recall
+from agent_fsm.agents.roles import output_instructions
+from agent_fsm.agents.schemas import Shape
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import (
@@ -19,15 +22,12 @@ from agent_fsm.core.errors import (
     OutputError,
 )
 from agent_fsm.core.messages import AssistantMessage, well_formed
+from agent_fsm.core.workflow.data import describe
 from agent_fsm.log import log
 from agent_fsm.models.base import Completion, Model, Request, Schema
 from agent_fsm.runtime import flow, tracing
-from agent_fsm.runtime.data import describe
 from agent_fsm.runtime.ids import new_call_id
-from agent_fsm.runtime.memory import Summary, estimate_tokens, recall
-from agent_fsm.runtime.roles import output_instructions
 from agent_fsm.runtime.run import Run
-from agent_fsm.runtime.schemas import Shape
 from agent_fsm.runtime.summaries import summarise
 from agent_fsm.runtime.tool_step import offered_tools
 

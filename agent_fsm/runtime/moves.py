@@ -9,13 +9,13 @@ from pydantic_core import ValidationError
 
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
-from agent_fsm.core.checks import suggestion
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import CallbackError, Failure, IllegalTransitionError, InputError, TurnCancelledError
 from agent_fsm.core.lifecycle import AgentState
-from agent_fsm.core.workflow import Transition, Workflow
+from agent_fsm.core.workflow.checks import suggestion
+from agent_fsm.core.workflow.data import Draft, describe
+from agent_fsm.core.workflow.definition import Transition, Workflow
 from agent_fsm.runtime import user_code
-from agent_fsm.runtime.data import Draft, describe
 
 _SLACK = 0.01
 """A deadline is worked out a moment before its state's entry is stamped."""

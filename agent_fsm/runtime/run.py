@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.hooks import Cancel, Deny, Hooks
+from agent_fsm.agents.roles import Role, Toolset
 from agent_fsm.core import decisions
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, CallbackError, Failure, LimitError, TurnCancelledError
 from agent_fsm.core.events import Event, Status
 from agent_fsm.core.turn import Turn
 from agent_fsm.runtime import user_code
-from agent_fsm.runtime.context import Context
-from agent_fsm.runtime.hooks import Cancel, Deny, Hooks
 from agent_fsm.runtime.interrupts import Interruptible
 from agent_fsm.runtime.journal import Decide
-from agent_fsm.runtime.roles import Role, Toolset
 
 if TYPE_CHECKING:
     from agent_fsm.runtime.worker import Worker

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
+from agent_fsm.agents.memory import Summary, clip, estimate_tokens, recall
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import Failure, ModelError
 from agent_fsm.core.messages import Message, UserMessage, well_formed
 from agent_fsm.models.base import Model, Request
 from agent_fsm.models.providers import resolve_model
 from agent_fsm.runtime import tracing
-from agent_fsm.runtime.memory import Summary, clip, estimate_tokens, recall
 from agent_fsm.runtime.run import Run
 
 _INSTRUCTIONS = (

@@ -6,10 +6,10 @@ from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
+from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError
 from agent_fsm.runtime.drain import Sent
-from agent_fsm.runtime.reply import Reply
 from agent_fsm.runtime.subscriptions import Subscription
 from agent_fsm.runtime.worker import Worker
 

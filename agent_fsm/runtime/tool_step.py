@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic_core import ValidationError, to_json, to_jsonable_python
 
+from agent_fsm.agents.roles import Toolset
+from agent_fsm.agents.tools import Tool
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
@@ -14,13 +16,11 @@ from agent_fsm.core.errors import AgentError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
 from agent_fsm.core.turn import Call
+from agent_fsm.core.workflow.data import describe, read_back
 from agent_fsm.runtime import flow, tracing, user_code
-from agent_fsm.runtime.data import describe, read_back
 from agent_fsm.runtime.interrupts import Interrupted
 from agent_fsm.runtime.invocation import run_call
-from agent_fsm.runtime.roles import Toolset
 from agent_fsm.runtime.run import Run
-from agent_fsm.runtime.tools import Tool
 
 
 @dataclass(slots=True)

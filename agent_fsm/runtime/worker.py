@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.reply import Reply, reply_to
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
@@ -23,12 +26,9 @@ from agent_fsm.core.errors import (
 from agent_fsm.core.lifecycle import IDLE_STATES, LIFECYCLE, AgentState
 from agent_fsm.log import log, log_events
 from agent_fsm.runtime import user_code
-from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.drain import Drain, Sent
-from agent_fsm.runtime.hooks import Hooks
 from agent_fsm.runtime.journal import Decide, Journal
 from agent_fsm.runtime.moves import ring
-from agent_fsm.runtime.reply import Reply, reply_to
 from agent_fsm.runtime.run import Run
 from agent_fsm.runtime.signals import Signals
 from agent_fsm.runtime.subscriptions import Feed

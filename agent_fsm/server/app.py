@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Lifespan
 
 from agent_fsm.core.errors import AgentError
-from agent_fsm.core.workflow import Workflow
+from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.log import log
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.server import wire

@@ -10,7 +10,7 @@ import anyio.to_thread
 from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.lifecycle import LIFECYCLE
-from agent_fsm.core.workflow import Workflow
+from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.diagram import Diagram
 from agent_fsm.server.replays import Replay
 

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure, InputError
 from agent_fsm.core.lifecycle import AgentState
-from agent_fsm.core.workflow import Workflow
+from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.runtime.moves import Position
 from agent_fsm.server import wire
 from agent_fsm.server.charts import Standing, standings

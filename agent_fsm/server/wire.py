@@ -12,13 +12,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from agent_fsm.agents.reply import Reply
 from agent_fsm.core import errors
 from agent_fsm.core.errors import AgentError, Failure, InputError
 from agent_fsm.core.events import Status
 from agent_fsm.core.messages import Usage
-from agent_fsm.runtime.data import describe
+from agent_fsm.core.workflow.data import describe
 from agent_fsm.runtime.inputs import check_id
-from agent_fsm.runtime.reply import Reply
 
 _STATUSES: dict[type, int] = {
     errors.InputError: 400,

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError
+from agent_fsm.core.visit import replaces_deadline
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,23 +28,15 @@ def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
     """The fields of a ConversationInfo that an append sets."""
     changes: dict[str, Any] = {"seq": events[-1].seq, "updated": events[-1].time}
     for event in events:
+        if replaces_deadline(event):
+            changes["deadline"] = event.at if isinstance(event, ev.DeadlineSet) else None
         match event:
-            case ev.StateChanged(chart="lifecycle"):
-                changes["state"] = event.target
             case ev.StateChanged():
-                changes.update(workflow_state=event.target, deadline=None)
-            case ev.MessageAccepted(move=ev.Move(visit=int())):
-                changes["deadline"] = None
+                changes["state" if event.chart == "lifecycle" else "workflow_state"] = event.target
             case ev.WorkflowStarted() | ev.StateRenamed():
                 changes["workflow_state"] = event.state
-            case ev.DeadlineSet():
-                changes["deadline"] = event.at
-            case ev.ConversationLinked():
+            case ev.ConversationLinked() | ev.JournalCopied():
                 changes["parent"] = event.parent
-            case ev.JournalCopied():
-                changes["parent"] = event.parent
-                if not event.resumed:
-                    changes["deadline"] = None
     return changes
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
+from agent_fsm.agents.agent import Agent
 from agent_fsm.core import events as ev
-from agent_fsm.core.checks import suggestion
 from agent_fsm.core.errors import AgentError, ModelError, StoreError, TransientModelError
+from agent_fsm.core.workflow.checks import suggestion
 from agent_fsm.models.base import Model, Request
-from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.stores.memory import MemoryStore

@@ -1,8 +1,8 @@
 import pytest
 
 from agent_fsm import ModelError, Summary, Window, errors, events, tool
+from agent_fsm.agents.memory import estimate_tokens
 from agent_fsm.core.transcript import history_fault
-from agent_fsm.runtime.memory import estimate_tokens
 from agent_fsm.testing import ScriptedModel, call
 from tests.support import assert_sound, echo, journal, machine_for, requests, texts, triggers
 

@@ -1,18 +1,15 @@
 """Connecting to an MCP server, and connecting again.
 
 Connections live on one background event loop. A server may hold state, such as an open browser, which must
-outlast the loop of each `ask()`; and a loop that ends cancels every task, which would cut the SDK's shutdown short.
+outlast each `asyncio.run`; and a loop that ends cancels every task, which would cut the SDK's shutdown short.
 """
 
 import asyncio
 import atexit
 import logging
-import os
 import re
-import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from contextvars import Context
 from typing import Any, TypeAlias, TypeVar
@@ -25,9 +22,10 @@ from pydantic_core import ValidationError
 from agent_fsm.core.decisions import unknown_outcome
 from agent_fsm.core.errors import AgentError, ToolError
 from agent_fsm.core.messages import ToolCall
+from agent_fsm.core.workflow.data import describe
 from agent_fsm.extras import needs_extra
 from agent_fsm.log import log
-from agent_fsm.runtime.data import describe
+from agent_fsm.loop_thread import LoopThread, after_fork, keep_inherited
 
 with needs_extra("mcp"):
     import httpx2
@@ -158,7 +156,7 @@ class Link:
 
     def abandon(self) -> None:
         if self._connection:
-            submit(self.close())
+            _thread.submit(self.close())
 
 
 class Connection:
@@ -249,38 +247,21 @@ class Connection:
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
-_inherited: list[object] = []  # Collecting a parent's connections would run their cleanup in the child.
-_loop: asyncio.AbstractEventLoop | None = None
-_starting = threading.RLock()  # A finalizer may run while it is held.
-
-
-def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
-    global _loop
-    with _starting:
-        if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="agent_fsm mcp", daemon=True).start()
-        return asyncio.run_coroutine_threadsafe(work, _loop)
+_thread = LoopThread("agent_fsm mcp")
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-    return asyncio.wrap_future(submit(work))
+    return asyncio.wrap_future(_thread.submit(work))
 
 
 @atexit.register
 def _close_the_rest() -> None:
-    for closing in [submit(link.close()) for link in list(_links) if _loop]:
+    for closing in [_thread.submit(link.close()) for link in list(_links) if _thread.has_started]:
         closing.result()
 
 
-def _after_fork() -> None:
-    """The child has no background thread, and the connections are its parent's."""
-    global _loop, _starting
-    _inherited.append((_loop, [vars(link).copy() for link in _links]))
-    _loop, _starting = None, threading.RLock()
+@after_fork
+def _forget_the_parents_connections() -> None:
     for link in _links:
+        keep_inherited(vars(link).copy())
         link.forget()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

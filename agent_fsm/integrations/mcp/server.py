@@ -15,14 +15,14 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pydantic import AfterValidator, TypeAdapter
 
-from agent_fsm.core.checks import TOOL_NAME
+from agent_fsm.agents.tools import Signature, Tool
 from agent_fsm.core.errors import ConfigurationError, ToolError
+from agent_fsm.core.workflow.checks import TOOL_NAME
+from agent_fsm.core.workflow.data import read_back
 from agent_fsm.extras import needs_extra
 from agent_fsm.integrations.mcp.link import MAX_EVENT_BYTES, Connection, Link, in_background
 from agent_fsm.integrations.mcp.results import as_text
 from agent_fsm.models.base import Schema
-from agent_fsm.runtime.data import read_back
-from agent_fsm.runtime.tools import Signature, Tool
 
 with needs_extra("mcp"):
     import httpx2

@@ -6,15 +6,15 @@ from typing import Any
 
 from temporalio.client import Client
 
+from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.hooks import Hooks
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.lifecycle import IDLE_STATES
 from agent_fsm.integrations.temporal.dispatch import Dispatch, NoAlarm
 from agent_fsm.runtime import user_code
-from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.drain import Sent
 from agent_fsm.runtime.home import Home
-from agent_fsm.runtime.hooks import Hooks
 from agent_fsm.runtime.host import UNFINISHED, AgentHost, Output
 from agent_fsm.runtime.journal import Decide
 from agent_fsm.runtime.worker import Worker

@@ -15,13 +15,13 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import PollerBehaviorSimpleMaximum
 from temporalio.worker import Worker as Poller
 
+from agent_fsm.agents.agent import Agent
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError, ConfigurationError, StoreError
 from agent_fsm.core.lifecycle import IDLE_STATES
 from agent_fsm.integrations.temporal.dispatch import Dispatch, NoAlarm
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
 from agent_fsm.log import log
-from agent_fsm.runtime.agent import Agent
 from agent_fsm.runtime.home import Home
 from agent_fsm.runtime.host import UNFINISHED, AgentHost
 from agent_fsm.runtime.moves import ring

@@ -7,17 +7,17 @@ from typing import Any, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.memory import Memory, Summary
+from agent_fsm.agents.retry import RetryPolicy
+from agent_fsm.agents.roles import Role, cast_roles, prepare_tools
+from agent_fsm.agents.schemas import Shape
+from agent_fsm.agents.tools import Tool, ToolSource
 from agent_fsm.core.errors import ChartError, ConfigurationError
-from agent_fsm.core.workflow import Workflow
+from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.providers import resolve_model
-from agent_fsm.runtime.context import Context
-from agent_fsm.runtime.hooks import Hooks
-from agent_fsm.runtime.memory import Memory, Summary
-from agent_fsm.runtime.retry import RetryPolicy
-from agent_fsm.runtime.roles import Role, cast_roles, prepare_tools
-from agent_fsm.runtime.schemas import Shape
-from agent_fsm.runtime.tools import Tool, ToolSource
 
 Output = TypeVar("Output", default=None)
 

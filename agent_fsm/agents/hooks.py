@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from agent_fsm.agents.context import Context
 from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult
 from agent_fsm.models.base import Request
-from agent_fsm.runtime.context import Context
 
 if TYPE_CHECKING:
-    from agent_fsm.runtime.reply import Reply
+    from agent_fsm.agents.reply import Reply
 
 
 @dataclass(frozen=True, slots=True)

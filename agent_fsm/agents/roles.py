@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
+from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.retry import RetryPolicy
+from agent_fsm.agents.schemas import Shape
+from agent_fsm.agents.tools import Tool, ToolSource, tool
 from agent_fsm.core.errors import ChartError, ConfigurationError
-from agent_fsm.core.workflow import State, Transition, Workflow
+from agent_fsm.core.workflow.definition import State, Transition, Workflow
 from agent_fsm.models.base import Model, ModelSettings, Schema
 from agent_fsm.models.providers import resolve_model
-from agent_fsm.runtime.hooks import Hooks
-from agent_fsm.runtime.retry import RetryPolicy
-from agent_fsm.runtime.schemas import Shape
-from agent_fsm.runtime.tools import Tool, ToolSource, tool
 
 if TYPE_CHECKING:
-    from agent_fsm.runtime.agent import Agent, Instructions
+    from agent_fsm.agents.agent import Agent, Instructions
 
 _SETTINGS = ("needs_approval", "idempotent", "timeout")
 

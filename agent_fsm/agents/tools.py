@@ -8,11 +8,11 @@ from functools import cached_property, partial
 from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, get_args, get_origin, overload
 
-from agent_fsm.core.checks import TOOL_NAME
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.schemas import Shape
 from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.workflow.checks import TOOL_NAME
 from agent_fsm.models.base import Schema
-from agent_fsm.runtime.context import Context
-from agent_fsm.runtime.schemas import Shape
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from agent_fsm.core.workflow import State, Transition, Workflow
-from agent_fsm.runtime.context import Context
-from agent_fsm.runtime.tools import tool
+from agent_fsm.agents.context import Context
+from agent_fsm.agents.tools import tool
+from agent_fsm.core.workflow.definition import State, Transition, Workflow
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

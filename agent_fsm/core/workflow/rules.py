@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agent_fsm.core.chart import Chart, Edge
-from agent_fsm.core.checks import suggestion
+from agent_fsm.core.workflow.checks import suggestion
 
 
 @dataclass(frozen=True, slots=True)

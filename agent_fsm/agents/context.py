@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 from agent_fsm.core.errors import ConfigurationError, Failure
 from agent_fsm.core.events import Event, StateChanged
 from agent_fsm.core.messages import Message, Usage
-from agent_fsm.runtime.data import Draft
+from agent_fsm.core.workflow.data import Draft
 
 if TYPE_CHECKING:
     from agent_fsm.runtime.run import Run

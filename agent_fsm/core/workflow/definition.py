@@ -6,11 +6,11 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from agent_fsm.core import checks
 from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.errors import ChartError
 from agent_fsm.core.events import WhenBusy
-from agent_fsm.core.rules import Rule, prove
+from agent_fsm.core.workflow import checks
+from agent_fsm.core.workflow.rules import Rule, prove
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

@@ -13,7 +13,7 @@ from agent_fsm.core.errors import ChartError
 from agent_fsm.core.events import WhenBusy
 
 if TYPE_CHECKING:
-    from agent_fsm.core.workflow import State, Transition, Workflow
+    from agent_fsm.core.workflow.definition import State, Transition, Workflow
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _SHOWN = 20

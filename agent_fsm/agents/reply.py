@@ -6,12 +6,12 @@ from typing import Any, Generic
 from pydantic_core import ValidationError
 from typing_extensions import TypeVar
 
+from agent_fsm.agents.agent import Agent
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, OutputError
 from agent_fsm.core.events import Approval, Status
 from agent_fsm.core.messages import NO_USAGE, Message, ToolResult, Usage
-from agent_fsm.runtime.agent import Agent
-from agent_fsm.runtime.data import describe
+from agent_fsm.core.workflow.data import describe
 
 Output = TypeVar("Output", default=None, covariant=True)
 

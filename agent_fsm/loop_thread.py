@@ -1,0 +1,64 @@
+"""An event loop in a thread of its own, for work that must outlast the caller's loop."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_inherited: list[object] = []
+
+
+def after_fork(callback: Callable[[], None]) -> None:
+    """Call this in each forked child, on systems that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
+def keep_inherited(*objects: object) -> None:
+    """Keep a parent process's objects alive in a forked child. Their cleanup would close the parent's connections."""
+    _inherited.extend(objects)
+
+
+class LoopThread:
+    """Starts on first use, and runs until the process ends. A forked child starts its own."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting = threading.RLock()  # A finalizer may submit work while this is held.
+        after_fork(self._forget)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if self._loop is None:
+                self._loop = self._start()
+            return self._loop
+
+    @property
+    def has_started(self) -> bool:
+        return self._loop is not None
+
+    def owns(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        return loop is not None and loop is self._loop
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start a coroutine on the loop, from any thread."""
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        running = threading.Event()
+        loop.call_soon(running.set)
+        threading.Thread(target=loop.run_forever, name=self._name, daemon=True).start()
+        running.wait()
+        return loop
+
+    def _forget(self) -> None:
+        keep_inherited(self._loop)
+        self._loop = None
+        self._starting = threading.RLock()
