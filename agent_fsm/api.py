@@ -24,7 +24,8 @@ from agent_fsm.core.errors import (
 from agent_fsm.core.events import Approval, Event, ReasoningDelta, StateChanged, Status, TextDelta
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
-from agent_fsm.core.workflow.definition import State, Transition, Workflow
+from agent_fsm.core.workflow.definition import Workflow
+from agent_fsm.core.workflow.parts import State, Transition
 from agent_fsm.core.workflow.rules import never_after, only_after
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.chat import OpenAIChat

@@ -3,17 +3,19 @@
 import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, Self, TypeAlias
+from typing import Any, Generic, NoReturn, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
 from agent_fsm.agents.context import Context
-from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.hooks import Hooks, as_hooks
 from agent_fsm.agents.memory import Memory, Summary
 from agent_fsm.agents.retry import RetryPolicy
-from agent_fsm.agents.roles import Role, cast_roles, prepare_tools
+from agent_fsm.agents.roles import Instructions, Role, Roles, Toolset, output_shape, prepare_tools
 from agent_fsm.agents.schemas import Shape
 from agent_fsm.agents.tools import Tool, ToolSource
+from agent_fsm.core.messages import is_storable_name
+from agent_fsm.core.workflow.parts import Wrapper
 from agent_fsm.core.errors import ChartError, ConfigurationError
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.models.base import Model, ModelSettings
@@ -21,7 +23,7 @@ from agent_fsm.models.providers import resolve_model
 
 Output = TypeVar("Output", default=None)
 
-Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
+MAX_NAME_CHARS = 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,6 +48,7 @@ class Limits:
 
 _KINDS: dict[str, Any] = {
     "name": str,
+    "former_names": list | tuple,
     "instructions": str | Callable,
     "workflow": Workflow | None,
     "memory": Memory,
@@ -65,7 +68,9 @@ class Agent(Generic[Output]):
     """A Model, or a string such as "openai:gpt-5-mini", "ollama:qwen3" or "local"."""
     _: KW_ONLY
     name: str = ""
-    """What traces call it."""
+    """What traces call it, and what its stored conversations are recorded as belonging to."""
+    former_names: Sequence[str] = ()
+    """Earlier names, whose conversations are this agent's too. An unnamed agent's name is ""."""
     instructions: Instructions = ""
     tools: Sequence[Callable[..., Any] | ToolSource] = ()
     output_type: type[Output] | None = None
@@ -82,7 +87,7 @@ class Agent(Generic[Output]):
     """Model replies in one turn."""
     tool_concurrency: int = 1
     """Calls of one step that may run at once. At 1, side effects happen in the order of the calls."""
-    _roles: dict[str | None, Role] = field(init=False, repr=False)
+    roles: Roles = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
@@ -90,6 +95,12 @@ class Agent(Generic[Output]):
                 raise ConfigurationError(f"An agent's {name} can't be of type {type(value).__name__}.")
         if self.max_steps < 1 or self.tool_concurrency < 1:
             raise ConfigurationError("An agent's max_steps and tool_concurrency must be at least 1.")
+        for name in (self.name, *self.former_names):
+            if not is_storable_name(name) or len(name) > MAX_NAME_CHARS:
+                raise ConfigurationError(
+                    f"An agent's name must be text of at most {MAX_NAME_CHARS} characters, "
+                    "with no NUL or lone surrogate."
+                )
         # Keep the prepared forms, so that a copy made by `replace` shares their clients and schemas.
         prepared = vars(self)
         prepared["model"] = resolve_model(self.model)
@@ -97,33 +108,45 @@ class Agent(Generic[Output]):
         prepared["retry"] = dataclasses.replace(self.retry, fallbacks=tuple(map(resolve_model, self.retry.fallbacks)))
         if isinstance(self.memory, Summary) and self.memory.model:
             prepared["memory"] = dataclasses.replace(self.memory, model=resolve_model(self.memory.model))
-        prepared["_roles"] = cast_roles(self)
+        prepared["roles"] = Roles(self._own_role(), self.workflow)
+
+    def _own_role(self) -> Role:
+        return Role(
+            models=tuple(map(resolve_model, [self.model, *self.retry.fallbacks])),
+            instructions=(self.instructions,),
+            tools=Toolset.of(prepare_tools(self.tools)),
+            output=output_shape(self.output_type),
+            settings=self.settings,
+            retry=self.retry,
+            hooks=as_hooks(self.hooks),
+            deps=self.deps,
+        )
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)
 
     def as_tool(self, name: str, description: str) -> Tool[..., Any]:
-        """This agent as a tool for another. Each call gets a conversation of its own, linked to the caller's."""
-        from agent_fsm.runtime.delegation import delegate
+        """This agent as a tool for another. Each call starts a child conversation."""
+        return Tool(Subagent(self), name, description=description, idempotent=True)
 
-        return delegate(self, name, description)
 
-    def _output(self, state: str | None) -> Shape[Any] | None:
-        """The output type of a state that an answer was given in, if there still is such a state."""
-        try:
-            return self._role(state).output
-        except ChartError:
-            return None
+class Subagent(Wrapper):
+    """Hand a task to another agent.
 
-    def _role(self, state: str | None) -> Role:
-        if self.workflow is None:
-            if state is not None:
-                raise ChartError(
-                    f"The conversation is in the workflow state '{state}', but this agent has no workflow."
-                )
-            return self._roles[None]
-        return self._roles[self.workflow.chart.initial if state is None else self.workflow.state(state).name]
+    Args:
+        task: What to do, with all that is needed to do it. The agent sees nothing else of this conversation.
+    """
+
+    def __init__(self, agent: Agent[Any]) -> None:
+        self.agent = agent
+
+    def __call__(self, task: str) -> NoReturn:
+        # This gives the tool its schema. The executor runs the agent itself, in a child conversation.
+        raise ConfigurationError("An agent's as_tool() is for a model to call. List it in tools=[...].")
+
+    def wrapped(self) -> Sequence[object]:
+        return self.agent.roles.code()
 
 
 def check_agent(agent: Agent[Any]) -> Agent[Any]:

@@ -2,93 +2,116 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Generic, cast
+from dataclasses import dataclass
+from typing import Any, Generic, cast
 
 from typing_extensions import TypeVar
 
+from agent_fsm.agents.schemas import OutputType
+from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, Failure
 from agent_fsm.core.events import Event, StateChanged
 from agent_fsm.core.messages import Message, Usage
+from agent_fsm.core.turn import Turn
 from agent_fsm.core.workflow.data import Draft
-
-if TYPE_CHECKING:
-    from agent_fsm.runtime.run import Run
+from agent_fsm.core.workflow.definition import Workflow
 
 Deps = TypeVar("Deps", default=Any)
 Data = TypeVar("Data", default=Any)
 
 
+@dataclass(slots=True)
+class Scope:
+    """The engine's side of one call to the application's code. A Context is a view of it."""
+
+    conversation_id: str
+    conversation: Conversation
+    turn: Turn
+    workflow: Workflow | None
+    output_type: OutputType
+    deps: Any
+    origin: Event
+    """With `call_id`, what the idempotency key is made from."""
+    call_id: str
+    draft: Draft | None = None
+    """The call's copy of the workflow's data, made when it first asks."""
+
+    def changes(self, conversation: Conversation) -> list[Event]:
+        """What the call wrote, merged into the data as it is now. An InputError refuses all of it."""
+        return self.draft.changes(conversation.data, self.turn.id) if self.draft else []
+
+
 class Context(Generic[Deps, Data]):
     """A tool gets one by having a parameter of this type, which the model never sees."""
 
-    __slots__ = ("_draft", "_key", "_origin", "_run")
+    __slots__ = ("_scope",)
 
-    def __init__(self, run: "Run", key: str = "", origin: Event | None = None) -> None:
-        self._run, self._key, self._origin = run, key, origin or run.turn.message
-        self._draft: Draft | None = None
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
 
     @property
     def deps(self) -> Deps:
         """The agent's `deps`: the application's database, clients and so on."""
-        return cast(Deps, self._run.role.deps)
+        return cast(Deps, self._scope.deps)
 
     @property
     def conversation_id(self) -> str:
-        return self._run.worker.id
+        return self._scope.conversation_id
 
     @property
     def message_id(self) -> str:
-        return self._run.turn.id
+        return self._scope.turn.id
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         """What the sender attached to the turn's message."""
-        return deepcopy(self._run.turn.message.metadata) or {}
+        return deepcopy(self._scope.turn.message.metadata) or {}
 
     @property
     def history(self) -> tuple[Message, ...]:
-        return tuple(self._run.conversation.transcript.messages)
+        return tuple(self._scope.conversation.transcript.messages)
 
     @property
     def usage(self) -> Usage:
         """What the turn has used so far."""
-        return self._run.turn.spent.usage
+        return self._scope.turn.spent.usage
 
     @property
     def idempotency_key(self) -> str:
-        """A UUID that is the same whenever this call or action is run again, and differs for any other."""
+        """A UUID that is the same whenever this call or action runs again, and differs for any other."""
         from uuid import NAMESPACE_OID, uuid5
 
-        origin = self._origin
-        return str(uuid5(NAMESPACE_OID, f"{origin.message_id} {origin.seq} {origin.time} {self._key}"))
+        origin = self._scope.origin
+        name = f"{origin.message_id} {origin.seq} {origin.time} {self._scope.call_id}"
+        return str(uuid5(NAMESPACE_OID, name))
 
     @property
     def workflow_state(self) -> str | None:
-        visit = self._run.conversation.visit
-        return visit.state if visit else None
+        return self._scope.conversation.workflow_state
 
     @property
     def error(self) -> Failure | None:
         """The failure that led to the current workflow state, if one did."""
-        visit = self._run.conversation.visit
+        visit = self._scope.conversation.visit
         return visit.entry.error if visit and isinstance(visit.entry, StateChanged) else None
 
     @property
     def data(self) -> Data:
-        """The workflow's data. What a tool or a state's code writes here is saved if, and when, it succeeds."""
-        if self._draft is None:
-            workflow = self._run.agent.workflow
-            if workflow is None or workflow.data is None:
-                raise ConfigurationError("There is no workflow data. Give the agent a Workflow(data=Model).")
-            self._draft = Draft(workflow.data, self._run.conversation.data)
-        return cast(Data, self._draft.value)
+        """The workflow's data. What a tool or an action writes here is saved when it succeeds."""
+        scope = self._scope
+        if scope.draft is None:
+            if scope.workflow is None or scope.workflow.data is None:
+                raise ConfigurationError(
+                    "There is no workflow data. Give the agent a Workflow(data=Model)."
+                )
+            scope.draft = Draft(scope.workflow.data, scope.conversation.data)
+        return cast(Data, scope.draft.value)
 
     @property
     def output(self) -> Any:
-        """The model's latest answer as the output type of the state that it was given in, or None."""
-        answer = self._run.conversation.answer
-        shape = self._run.agent._output(answer[0]) if answer else None
-        return shape.parse_answer(answer[1]) if answer and shape else None
-
-    def _changes(self) -> list[Event]:
-        return self._draft.changes(self.message_id) if self._draft else []
+        """The model's latest answer, as the output type of the state that it was given in, or None."""
+        if self._scope.conversation.answer is None:
+            return None
+        state, text = self._scope.conversation.answer
+        shape = self._scope.output_type(state)
+        return shape.parse_answer(text) if shape else None

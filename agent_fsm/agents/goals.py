@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.tools import tool
-from agent_fsm.core.workflow.definition import State, Transition, Workflow
+from agent_fsm.core.workflow.definition import Workflow
+from agent_fsm.core.workflow.parts import State, Transition
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

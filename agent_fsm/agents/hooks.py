@@ -1,15 +1,14 @@
 """Hooks: the application's say at each point of a turn."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from agent_fsm.agents.context import Context
 from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult
 from agent_fsm.models.base import Request
-
-if TYPE_CHECKING:
-    from agent_fsm.agents.reply import Reply
+from agent_fsm.agents.reply import Reply
+from agent_fsm.core.errors import ConfigurationError
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,5 +39,14 @@ class Hooks:
     before_tool: Callable[[Context, ToolCall], Verdict] | None = None
     """Has been called for every call of a step before the first of them starts."""
     after_tool: Callable[[Context, ToolResult], Verdict] | None = None
-    turn_end: "Callable[[Context, Reply[Any]], object] | None" = None
+    turn_end: Callable[[Context, Reply[Any]], object] | None = None
     """Gets the outcome, whatever it is. It is too late to change, so an error here is only logged."""
+
+
+def as_hooks(hooks: Hooks | Sequence[Hooks]) -> tuple[Hooks, ...]:
+    listed = tuple(hooks) if isinstance(hooks, Sequence) else (hooks,)
+    if not all(isinstance(item, Hooks) for item in listed):
+        raise ConfigurationError(
+            "hooks must be a Hooks object, such as Hooks(before_tool=f), or a list of them."
+        )
+    return listed

@@ -1,12 +1,14 @@
 """What a sender gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from pydantic_core import ValidationError
 from typing_extensions import TypeVar
 
-from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.schemas import OutputType
+from agent_fsm.core.turn import Answer
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, OutputError
 from agent_fsm.core.events import Approval, Status
@@ -46,26 +48,22 @@ class Reply(Generic[Output]):
         return self.text
 
 
-def reply_to(message_id: str, conversation: Conversation, agent: Agent[Any], error: AgentError | None) -> Reply[Any]:
-    """The reply to a message that has ended or is paused. `error` is the original, if this process saw it."""
-    history = conversation.transcript.messages
-    if (outcome := conversation.outcomes.get(message_id)) is None:
+def reply_to(
+    message_id: str, conversation: Conversation, output_type: OutputType, error: AgentError | None
+) -> Reply[Any]:
+    """The reply to a message that has ended or is paused. `error` is the original, if we saw it."""
+    outcome = conversation.outcomes.get(message_id)
+    if outcome is None:
         return _paused(message_id, conversation)
+    history = conversation.transcript.messages
     messages = tuple(history[outcome.start : outcome.end])
     text, output = "", None
     if outcome.error:
         error = error or outcome.error.to_error()
-        error.history, error.message_id = tuple(history[: outcome.end]), message_id
+        error.history = tuple(history[: outcome.end])
+        error.message_id = message_id
     else:
-        answers = (m.text for m in reversed(messages) if m.role == "assistant" and not (m.tool_calls or m.interrupted))
-        text, error = next(answers, ""), None
-        if text and (shape := agent._output(outcome.answers[-1].state if outcome.answers else None)):
-            try:
-                output = shape.parse_answer(text)
-            except ValidationError as fault:
-                error = OutputError(f"The stored answer does not fit the agent's output type: {describe(fault)}")
-        if earlier := [a.text for a in outcome.answers[:-1] if not (a.prompted or agent._output(a.state))]:
-            text = "\n\n".join([*earlier, text])
+        text, output, error = _answer(messages, outcome.answers, output_type)
     return Reply(
         status=outcome.status,
         text=text,
@@ -76,6 +74,21 @@ def reply_to(message_id: str, conversation: Conversation, agent: Agent[Any], err
         error=error,
         messages=messages,
     )
+
+
+def _answer(
+    messages: Sequence[Message], answers: Sequence[Answer], output_type: OutputType
+) -> tuple[str, Any, OutputError | None]:
+    """An answered turn's text, and its output or why that can't be read."""
+    last = next((m.text for m in reversed(messages) if m.role == "assistant" and m.is_answer), "")
+    earlier = [each.text for each in answers[:-1] if not (each.prompted or output_type(each.state))]
+    text = "\n\n".join([*earlier, last])
+    shape = output_type(answers[-1].state if answers else None)
+    try:
+        return text, shape.parse_answer(last) if last and shape else None, None
+    except ValidationError as fault:
+        message = f"The stored answer does not fit the agent's output type: {describe(fault)}"
+        return text, None, OutputError(message)
 
 
 def _paused(message_id: str, conversation: Conversation) -> Reply[None]:
@@ -89,6 +102,6 @@ def _paused(message_id: str, conversation: Conversation) -> Reply[None]:
         message_id=message_id,
         usage=turn.spent.usage if started else NO_USAGE,
         pending_approvals=tuple(turn.pending_approvals),
-        workflow_state=conversation.visit.state if conversation.visit else None,
+        workflow_state=conversation.workflow_state,
         messages=(*conversation.transcript.messages[turn.start :], *results) if started else (),
     )

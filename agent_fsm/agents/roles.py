@@ -1,9 +1,9 @@
 """An agent as it applies in one workflow state, worked out once."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from pydantic_core import to_json
 
@@ -12,12 +12,13 @@ from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.schemas import Shape
 from agent_fsm.agents.tools import Tool, ToolSource, tool
 from agent_fsm.core.errors import ChartError, ConfigurationError
-from agent_fsm.core.workflow.definition import State, Transition, Workflow
+from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.models.base import Model, ModelSettings, Schema
 from agent_fsm.models.providers import resolve_model
+from agent_fsm.agents.context import Context
+from agent_fsm.core.workflow.parts import State, Transition
 
-if TYPE_CHECKING:
-    from agent_fsm.agents.agent import Agent, Instructions
+Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
 
 _SETTINGS = ("needs_approval", "idempotent", "timeout")
 
@@ -51,7 +52,7 @@ class Toolset:
 class Role:
     models: tuple[Model, ...]
     """The model, then its fallbacks."""
-    instructions: "tuple[Instructions, ...]"
+    instructions: tuple[Instructions, ...]
     """The agent's, then the state's."""
     tools: Toolset
     output: Shape[Any] | None
@@ -70,37 +71,51 @@ def prepare_tools(tools: Sequence[Any]) -> tuple[Tool[..., Any] | ToolSource, ..
     return tuple(item if hasattr(item, "list_tools") else tool(item) for item in tools)
 
 
-def as_hooks(hooks: Hooks | Sequence[Hooks]) -> tuple[Hooks, ...]:
-    listed = tuple(hooks) if isinstance(hooks, Sequence) else (hooks,)
-    if not all(isinstance(item, Hooks) for item in listed):
-        raise ConfigurationError("hooks must be a Hooks object, such as Hooks(before_tool=f), or a list of them.")
-    return listed
-
-
 def output_instructions(output: Shape[Any]) -> str:
     schema = to_json(output.schema.json_schema).decode()
     return f"Give your final answer as one JSON object, with no other text, that fits this JSON Schema:\n{schema}"
 
 
-def cast_roles(agent: "Agent[Any]") -> dict[str | None, Role]:
-    """The agent's own role under None, and its role in each state of its workflow."""
-    own = Role(
-        models=tuple(map(resolve_model, [agent.model, *agent.retry.fallbacks])),
-        instructions=(agent.instructions,),
-        tools=Toolset.of(prepare_tools(agent.tools)),
-        output=_output(agent.output_type),
-        settings=agent.settings,
-        retry=agent.retry,
-        hooks=as_hooks(agent.hooks),
-        deps=agent.deps,
-    )
-    if (workflow := agent.workflow) is None:
-        return {None: own}
-    listed = {_identity(item) for state in workflow.states.values() for item in prepare_tools(state.tools)}
-    offers = {move: _offer(move) for move in workflow.transitions if "model" in move.takers}
-    roles = {name: _in_state(own, state, workflow, listed, offers) for name, state in workflow.states.items()}
-    workflow.prove({name: role.tools.by_name.values() for name, role in roles.items()})
-    return {None: own} | roles
+class Roles:
+    """An agent's own role, and its role in each state of its workflow."""
+
+    def __init__(self, own: Role, workflow: Workflow | None) -> None:
+        self.own = own
+        self._workflow = workflow
+        self._by_state: dict[str, Role] = {}
+        if workflow is None:
+            return
+        states = workflow.states.values()
+        listed = {_identity(item) for state in states for item in prepare_tools(state.tools)}
+        offers = {each: _offer(each) for each in workflow.transitions if "model" in each.takers}
+        for state in states:
+            self._by_state[state.name] = _in_state(own, state, workflow, listed, offers)
+        workflow.prove({name: role.tools.by_name.values() for name, role in self._by_state.items()})
+
+    def in_state(self, stored_name: str | None) -> Role:
+        """The role in a conversation's state. It raises a ChartError if there is no such state."""
+        workflow = self._workflow
+        if workflow:
+            return self._by_state[workflow.state(stored_name or workflow.chart.initial).name]
+        if stored_name is not None:
+            raise ChartError(
+                f"The conversation is in the workflow state '{stored_name}', "
+                "but this agent has no workflow."
+            )
+        return self.own
+
+    def output_type(self, stored_name: str | None) -> Shape[Any] | None:
+        """The type of the answers that were given in a state, if there still is such a state."""
+        try:
+            return self.in_state(stored_name).output
+        except ChartError:
+            return None
+
+    def code(self) -> list[Callable[..., Any]]:
+        """Every tool and action that the agent can run, in any state."""
+        roles = [self.own, *self._by_state.values()]
+        tools = [item for role in roles for item in role.tools.by_name.values()]
+        return [*tools, *(action for role in roles if role.state for action in role.state.actions)]
 
 
 def _in_state(
@@ -112,7 +127,7 @@ def _in_state(
     if state.agent:
         if state.agent.workflow:
             raise ChartError(f"The agent of state '{state.name}' has a workflow of its own. Use it with as_tool().")
-        role = state.agent._role(None)
+        role = state.agent.roles.own
         role = replace(role, hooks=own.hooks + role.hooks, deps=own.deps if role.deps is None else role.deps)
     inherited: list[Tool[..., Any] | ToolSource] = [*role.tools.by_name.values(), *role.tools.sources]
     everywhere = [item for item in inherited if state.agent or _identity(item) not in listed]
@@ -120,15 +135,15 @@ def _in_state(
     # The agent's copy of a tool is listed too, so that the state's can't quietly drop its settings.
     twins = [twin for item in here if (twin := role.tools.by_name.get(getattr(item, "name", "")))]
     tools = Toolset.of([*everywhere, *here, *twins])
-    exits = {move: offers[move] for move in workflow.exits[state.name] if move in offers}
-    if clash := next((move.trigger for move in exits if move.trigger in tools.by_name), None):
+    exits = {each: offers[each] for each in workflow.exits[state.name] if each in offers}
+    if clash := next((each.trigger for each in exits if each.trigger in tools.by_name), None):
         raise ChartError(f"In the state '{state.name}', '{clash}' is both a tool and a trigger. Rename one.")
     return replace(
         role,
         models=(resolve_model(state.model), *role.models[1:]) if state.model else role.models,
         instructions=(*role.instructions, state.instructions or ""),
         tools=tools,
-        output=_output(state.output_type) or role.output,
+        output=output_shape(state.output_type) or role.output,
         state=state,
         offers=exits,
     )
@@ -138,10 +153,11 @@ def _identity(item: Tool[..., Any] | ToolSource) -> object:
     return item.name if isinstance(item, Tool) else id(item)
 
 
-def _output(kind: type | None) -> Shape[Any] | None:
-    return (
-        None if kind is None else Shape(kind, re.sub(r"[^A-Za-z0-9_-]", "_", getattr(kind, "__name__", "answer"))[:64])
-    )
+def output_shape(kind: type | None) -> Shape[Any] | None:
+    if kind is None:
+        return None
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", getattr(kind, "__name__", "answer"))
+    return Shape(kind, name[:64])
 
 
 def _offer(transition: Transition) -> Schema:

@@ -1,9 +1,10 @@
 """From a Python type to a JSON Schema for the model, and from the model's JSON back to the type."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from inspect import isfunction
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.models.base import Schema
@@ -40,6 +41,10 @@ class Shape(Generic[T]):
         """The same, for an answer, which models often put in a code fence."""
         fenced = _FENCED.fullmatch(text.strip())
         return self.parse(fenced[1] if fenced else text)
+
+
+OutputType: TypeAlias = Callable[[str | None], Shape[Any] | None]
+"""The type of the answers that an agent gives in a workflow state, or with no workflow."""
 
 
 @cache

@@ -12,6 +12,7 @@ from agent_fsm.agents.context import Context
 from agent_fsm.agents.schemas import Shape
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.workflow.checks import TOOL_NAME
+from agent_fsm.core.workflow.parts import Wrapper
 from agent_fsm.models.base import Schema
 
 P = ParamSpec("P")
@@ -31,7 +32,7 @@ class Signature:
 
 
 @dataclass(frozen=True, eq=False)
-class Tool(Generic[P, R]):
+class Tool(Wrapper, Generic[P, R]):
     """A function with its settings. Calling it calls the function."""
 
     function: Callable[P, R]
@@ -58,6 +59,9 @@ class Tool(Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
         return self if instance is None else replace(self, function=MethodType(self.function, instance))
+
+    def wrapped(self) -> list[object]:
+        return [self.function]
 
     @cached_property
     def is_async(self) -> bool:

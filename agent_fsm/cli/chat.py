@@ -28,9 +28,8 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.lifecycle import IDLE_STATES
 from agent_fsm.runtime.host import AgentHost
-from agent_fsm.runtime.ids import new_id
+from agent_fsm.ids import new_id
 from agent_fsm.runtime.inputs import check_id
-from agent_fsm.runtime.journal import fold
 from agent_fsm.stores.base import Store
 from agent_fsm.stores.memory import MemoryStore
 
@@ -72,7 +71,7 @@ def _choose_agent(target: str | None, model: str | None) -> Agent[Any]:
 async def _refuse_wrong_agent(agent: Agent[Any], store: Store, id: str) -> None:
     """Going on without the workflow, or without the tools that were asked for, would spoil the conversation."""
     conversation = Conversation()
-    fold(conversation, await store.read(id), f"Conversation {id!r}")
+    conversation.apply_stored(await store.read(id), f"Conversation {id!r}")
     calls = conversation.turn.calls.values() if conversation.turn else ()
     if conversation.visit and not agent.workflow:
         needs = f"is in the workflow state {conversation.visit.state!r}"

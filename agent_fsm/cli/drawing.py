@@ -12,7 +12,6 @@ from agent_fsm.core.errors import InputError
 from agent_fsm.core.lifecycle import LIFECYCLE
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.diagram import Diagram
-from agent_fsm.runtime.journal import fold
 
 _SUFFIXES = {"mermaid": (".mmd", ".md"), "dot": (".dot", ".gv"), "svg": (".svg",), "png": (".png",)}
 
@@ -35,7 +34,7 @@ def draw(target: str | None, output: Path | None, format: str | None, id: str | 
 async def _read(id: str, location: str | None) -> Conversation:
     conversation = Conversation()
     async with open_archive(location, "read") as archive:
-        fold(conversation, await archive.events(id), f"Conversation {id!r}")
+        conversation.apply_stored(await archive.events(id), f"Conversation {id!r}")
     return conversation
 
 

@@ -11,7 +11,6 @@ from agent_fsm.cli.terminal import Part, Screen, count, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.runtime.archive import Archive
-from agent_fsm.runtime.journal import fold
 from agent_fsm.stores import reading
 
 
@@ -41,7 +40,7 @@ class _Timeline:
             self._spent["lifecycle"][conversation.state] += elapsed
             if conversation.visit:
                 self._spent["workflow"][conversation.visit.state] += elapsed
-            fold(conversation, [event], f"Conversation {self._id!r}")
+            conversation.apply_stored([event], f"Conversation {self._id!r}")
             if parts := _said(event) or wording.describe(event):
                 day, time = wording.moment(event.time).split()
                 if day != self._day:
@@ -66,7 +65,7 @@ class _Timeline:
 def _said(event: ev.Event) -> list[Part]:
     """What a live chat has no need to tell, or tells in its own way."""
     match event:
-        case ev.MessageAccepted(move=ev.Move() as move):
+        case ev.MessageAccepted(move=ev.MoveRequest() as move):
             payload = f" {wording.as_json(move.payload)}" if move.payload else ""
             who = "the application" if move.visit is None else "a deadline"
             return [(f"◆ {who} fires {one_line(move.trigger)}", "magenta"), payload]

@@ -1,22 +1,20 @@
 """A conversation as the fold of its journal. Folding decides nothing and calls no user code."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
-from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 from agent_fsm.core import events as ev
 from agent_fsm.core import patches
-from agent_fsm.core.errors import Failure, LimitError, ResumeError, TurnCancelledError
+from agent_fsm.core.errors import Failure, StoreError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
+from agent_fsm.core.queue import Queue
 from agent_fsm.core.transcript import Transcript
-from agent_fsm.core.turn import Answer, Spent, Turn
+from agent_fsm.core.turn import Answer, Crashes, Lease, Spent, Turn
+from agent_fsm.core.visit import Dialogue, Visit, replaces_deadline
 
 _STATES = {state.value: state for state in AgentState}
-_CUT_OFF = {kind.__name__ for kind in (ResumeError, LimitError, TurnCancelledError)}
 
 
 @dataclass(slots=True)
@@ -27,47 +25,11 @@ class Outcome:
     error: Failure | None
     start: int
     end: int
+    workflow_state: str | None
+    turn: str | None = None
+    """The turn that it started or joined. A message that was withdrawn has none."""
     usage: Usage = NO_USAGE
     answers: tuple[Answer, ...] = ()
-    workflow_state: str | None = None
-
-
-@dataclass(slots=True)
-class Visit:
-    """One stay in a workflow state."""
-
-    state: str
-    entry: ev.StateChanged | ev.WorkflowStarted
-    deadline: ev.DeadlineSet | None = None
-    running: ev.ActionStarted | None = None
-    in_doubt: ev.ActionStarted | None = None
-    """A start of the state's `on_enter` or `run` that was cut off, so that its outcome is unknown."""
-    done: set[str] = field(default_factory=set)
-    """Which of the actions are behind it, and whether there has been a "failure", a "prompt" or an "answer"."""
-
-
-class Queue:
-    """Messages that wait, first in, first out, except that interrupts go before the rest."""
-
-    __slots__ = ("steering", "waiting")
-
-    def __init__(self) -> None:
-        self.waiting: OrderedDict[str, ev.MessageAccepted] = OrderedDict()
-        self.steering: dict[str, ev.MessageAccepted] = {}
-        """Those of the waiting messages that may join a running turn."""
-
-    def add(self, message: ev.MessageAccepted) -> None:
-        self.waiting[message.message_id] = message
-        if message.when_busy == "steer" and not (message.overrides or message.holder):
-            self.steering[message.message_id] = message
-        elif message.when_busy == "interrupt":
-            earlier = takewhile(lambda other: other.when_busy == "interrupt", self.waiting.values())
-            for interrupt in reversed([*earlier, message]):
-                self.waiting.move_to_end(interrupt.message_id, last=False)
-
-    def take(self, message_id: str) -> ev.MessageAccepted:
-        self.steering.pop(message_id, None)
-        return self.waiting.pop(message_id)
 
 
 @dataclass(slots=True)
@@ -76,22 +38,26 @@ class Conversation:
 
     seq: int = 0
     time: float = 0.0
+    agent: ev.Assignment | None = None
+    parent: str | None = None
     state: AgentState = AgentState.READY
-    changes: list[ev.StateChanged] = field(default_factory=list)
     queue: Queue = field(default_factory=Queue)
     turn: Turn | None = None
+    visit: Visit | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    """The workflow's data, as JSON. It is replaced when it changes, and never changed in place."""
+
+    # The rest is the record of the past, which `next_step` does not read.
     transcript: Transcript = field(default_factory=Transcript)
+    changes: list[ev.StateChanged] = field(default_factory=list)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     usage: Usage = NO_USAGE
     tokens: int = 0
     """Tokens that count against limits: those reported, and estimates for the rest."""
-    visit: Visit | None = None
-    data: dict[str, Any] = field(default_factory=dict)
     answer: tuple[str, str] | None = None
     """The model's latest answer in the workflow: the state, and the text."""
-    parent: str | None = None
     released: dict[str | None, int] = field(default_factory=dict)
-    """When each host last gave up its claims. None stands for every host."""
+    """When each host last released its claims. None stands for every host."""
 
     @classmethod
     def replay(cls, events: Iterable[ev.Event]) -> "Conversation":
@@ -99,6 +65,17 @@ class Conversation:
         for event in events:
             conversation.apply(event)
         return conversation
+
+    def preview(self) -> "Conversation":
+        """A cheap copy, with no record of the past, for deciding what follows unsaved events.
+
+        It shares the queue, which `Batch` copies before an event changes it.
+        """
+        turn = self.turn.preview() if self.turn else None
+        visit = self.visit.copy() if self.visit else None
+        return Conversation(
+            self.seq, self.time, self.agent, self.parent, self.state, self.queue, turn, visit, self.data
+        )
 
     @property
     def current(self) -> ev.MessageAccepted | None:
@@ -108,76 +85,105 @@ class Conversation:
     @property
     def unsettled(self) -> list[str]:
         """The accepted messages that have no outcome yet."""
-        return [*([self.turn.id, *self.turn.joined] if self.turn else ()), *self.queue.waiting]
+        in_turn = [self.turn.id, *self.turn.joined] if self.turn else []
+        return [*in_turn, *self.queue.waiting]
+
+    @property
+    def workflow_state(self) -> str | None:
+        return self.visit.state if self.visit else None
 
     @property
     def claimant(self) -> str | None:
-        """The process that has first right to the current message, for as long as it lives."""
-        if self.turn and self.turn.owner:
-            return self.turn.owner
-        return self._holder(message) if (message := self.current) else None
-
-    def _holder(self, message: ev.MessageAccepted) -> str | None:
-        if message.holder is None:
-            return None
-        return (
-            message.holder if message.seq > max(self.released.get(who, 0) for who in (None, message.holder)) else None
-        )
+        """The host that has first right to the current message, for as long as it lives."""
+        if self.turn and self.turn.lease:
+            return self.turn.lease.owner
+        message = self.current
+        return self._holder(message) if message else None
 
     def is_claimed_by(self, owner: str) -> bool:
-        messages = [*([self.turn.message] if self.turn else []), *self.queue.waiting.values()]
-        return self.claimant == owner or any(self._holder(message) == owner for message in messages)
+        in_turn = [self.turn.message] if self.turn else []
+        messages = [*in_turn, *self.queue.waiting.values()]
+        return self.claimant == owner or any(self._holder(each) == owner for each in messages)
+
+    def _holder(self, message: ev.MessageAccepted) -> str | None:
+        """The host that has the message's hooks, unless it has released them since."""
+        if message.holder is None:
+            return None
+        released_at = max(self.released.get(None, 0), self.released.get(message.holder, 0))
+        return message.holder if message.seq > released_at else None
 
     def knows(self, message_id: str) -> bool:
         turn = self.turn
         in_turn = turn is not None and (message_id == turn.id or message_id in turn.joined)
         return in_turn or message_id in self.outcomes or message_id in self.queue.waiting
 
+    def is_live_deadline(self, request: ev.MoveRequest | None) -> bool:
+        """Whether a request is from a deadline of the current visit, and so has not lapsed."""
+        return bool(request and self.visit and request.visit == self.visit.entry.seq)
+
     def apply(self, event: ev.Event) -> None:
         """Fold one more event, in place."""
-        self.seq, self.time = event.seq, event.time
-        _FOLDS.get(type(event), Conversation._progress)(self, event)
+        self.seq = event.seq
+        self.time = event.time
+        if event.agent:
+            self.agent = event.agent
+        if self.visit and replaces_deadline(event):
+            self.visit.deadline = event if type(event) is ev.DeadlineSet else None
+        _FOLDS.get(type(event), Conversation._turn_event)(self, event)
 
-    def _progress(self, event: ev.Event) -> None:
-        assert self.turn, "only a turn makes progress"
+    def apply_stored(self, events: Iterable[ev.Event], source: str) -> None:
+        """Fold events that this process did not make. An error says that `source` is damaged."""
+        for event in events:
+            try:
+                if event.seq != self.seq + 1:
+                    raise LookupError(f"event {self.seq + 1} is missing")
+                self.apply(event)
+            except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+                raise StoreError(
+                    f"{source} is damaged: event {event.seq} ({type(event).__name__}) "
+                    f"does not follow from those before it ({error})."
+                ) from error
+
+    def _turn_event(self, event: ev.Event) -> None:
+        assert self.turn, "no turn is running"
         self.turn.apply(event, self.transcript)
 
-    def _changed(self, event: ev.StateChanged) -> None:
+    def _state_changed(self, event: ev.StateChanged) -> None:
         self.changes.append(event)
         if event.chart == "workflow":
             assert self.turn, "the workflow moves only in a turn"
-            self.visit = Visit(event.target, event)
-            edge = event.source, event.trigger
-            self.turn.laps[edge] = self.turn.laps.get(edge, 0) + 1
-            if self.turn.request and self.turn.request.trigger == event.trigger:
-                self.turn.request = None
-            self.turn.attempts.failures = self.turn.attempts.fallbacks = 0
+            self.visit = Visit.begin(event.target, event)
+            self.turn.count_move(event)
             return
         self.state = _STATES[event.target]
         if self.state is AgentState.AWAITING_APPROVAL and self.turn:
-            self.turn.owner, self.turn.epoch = None, 0
+            self.turn.lease = None
 
     def _accepted(self, event: ev.MessageAccepted) -> None:
         self.queue.add(event)
-        if event.move and self.visit and event.move.visit == self.visit.entry.seq:
-            self.visit.deadline = None
 
     def _started(self, event: ev.TurnStarted) -> None:
         message = self.queue.take(event.message_id or "")
-        spent = Spent(event.time, event.time)
-        self.turn = Turn(message, len(self.transcript.messages), event.owner, event.seq, spent, request=message.move)
-        self._hear(self.turn, message, opens=True)
+        self.turn = Turn(
+            message,
+            start=len(self.transcript.messages),
+            lease=Lease(event.owner, event.seq),
+            spent=Spent(event.time, event.time),
+            request=message.move,
+        )
+        self._receive(self.turn, message, opens=True)
 
     def _joined(self, event: ev.MessageJoined) -> None:
         assert self.turn, "only a turn can be joined"
-        self.turn.joined.append(event.message_id)
-        self._hear(self.turn, self.queue.take(event.message_id), opens=False)
+        self.turn.joined += (event.message_id,)
+        self._receive(self.turn, self.queue.take(event.message_id), opens=False)
 
-    def _hear(self, turn: Turn, message: ev.MessageAccepted, *, opens: bool) -> None:
-        if message.text is not None:
-            turn.hear(UserMessage(message.text, message.images or ()), self.transcript, opens=opens)
-            if self.visit:
-                self.visit.done -= {"run", "answer"}
+    def _receive(self, turn: Turn, message: ev.MessageAccepted, *, opens: bool) -> None:
+        if message.text is None:
+            return
+        turn.receive(UserMessage(message.text, message.images or ()), self.transcript, opens=opens)
+        if self.visit:
+            self.visit.receive_message()
 
     def _spend(self, usage: Usage, estimate: int | None = None) -> None:
         assert self.turn, "only a turn spends tokens"
@@ -188,47 +194,50 @@ class Conversation:
         self.turn.spent.tokens += tokens
 
     def _responded(self, event: ev.ModelResponded) -> None:
-        self._progress(event)
+        self._turn_event(event)
         self._spend(event.usage, event.estimated_tokens)
-        if self.visit and self.turn and not self.turn.unanswered:
-            self.answer = self.visit.state, event.message.text
-            self.turn.answer(*self.answer)
-            self.visit.done.add("answer")
+        if self.turn and event.message.is_answer:
+            self.turn.answer(self.workflow_state, event.message.text)
+            if self.visit:
+                self.answer = self.visit.state, event.message.text
+                self.visit.dialogue = Dialogue.ANSWERED
 
-    def _used(self, event: ev.ToolFinished | ev.ModelFailed) -> None:
-        self._progress(event)
+    def _turn_event_with_usage(self, event: ev.ToolFinished | ev.ModelFailed) -> None:
+        self._turn_event(event)
         if event.usage:
             self._spend(event.usage)
 
     def _prompted(self, event: ev.ModelPrompted) -> None:
-        self._progress(event)
+        self._turn_event(event)
         if self.visit:
-            self.visit.done.add("prompt")
-            self.visit.done.discard("answer")
+            self.visit.dialogue = Dialogue.PROMPTED
 
     def _summarised(self, event: ev.HistorySummarised) -> None:
-        self.transcript.summary = UserMessage(f"A summary of our conversation so far:\n\n{event.text}")
+        text = f"A summary of our conversation so far:\n\n{event.text}"
+        self.transcript.summary = UserMessage(text)
         self.transcript.summarised = event.exchanges
         self._spend(event.usage)
 
     def _ended(self, event: ev.TurnEnded) -> None:
-        turn, transcript = self.turn, self.transcript
-        end = len(transcript.messages)
-        state = self.visit.state if self.visit else None
-        if turn is None or event.message_id in self.queue.waiting:
-            self.queue.take(event.message_id)
-            self.outcomes[event.message_id] = Outcome(event.status, event.error, end, end, workflow_state=state)
+        turn, id = self.turn, event.message_id
+        end = len(self.transcript.messages)
+        outcome = Outcome(event.status, event.error, end, end, self.workflow_state)
+        self.outcomes[id] = outcome
+        if turn is None or (id != turn.id and id not in turn.joined):
+            self.queue.take(id)
             return
-        outcome = Outcome(event.status, event.error, turn.start, end, turn.spent.usage, tuple(turn.answers), state)
-        self.outcomes[event.message_id] = outcome
-        if event.message_id != turn.id:
-            turn.joined.remove(event.message_id)
+        outcome.turn = turn.id
+        outcome.start = turn.start
+        outcome.usage = turn.spent.usage
+        outcome.answers = tuple(turn.answers)
+        if id != turn.id:
+            turn.joined = tuple(other for other in turn.joined if other != id)
             return
         self.turn = None
-        if self.visit and "answer" not in self.visit.done:
-            self.visit.done.discard("prompt")
-        if event.error and transcript.starts:
-            turn.mark_if_unfit(event.error, transcript)
+        if self.visit:
+            self.visit.end_turn()
+        if event.error and self.transcript.starts:
+            turn.mark_if_unfit(event.error, self.transcript)
 
     def _imported(self, event: ev.HistoryImported) -> None:
         for message in event.messages:
@@ -238,59 +247,56 @@ class Conversation:
         self.parent = event.parent
 
     def _copied(self, event: ev.JournalCopied) -> None:
-        self.parent, self.released[None] = event.parent, event.seq
+        self.parent = event.parent
+        self.released[None] = event.seq
         if self.turn:
-            self.turn.owner = None
+            self.turn.lease = None
         if self.visit and not event.resumed:
-            self.visit.deadline = None
-            self.visit.done |= {"on_exit", "on_enter"}
+            self.visit.skip_entry()
 
     def _released(self, event: ev.ClaimsReleased) -> None:
         self.released[event.owner] = event.seq
-        if self.turn and self.turn.owner == event.owner:
-            self.turn.owner = None
+        if self.turn and self.turn.lease and self.turn.lease.owner == event.owner:
+            self.turn.lease = None
 
-    def _entered(self, event: ev.WorkflowStarted) -> None:
-        self.visit, self.data = Visit(event.state, event), deepcopy(event.data)
+    def _workflow_started(self, event: ev.WorkflowStarted) -> None:
+        self.visit = Visit.begin(event.state, event)
+        self.data = event.data
 
-    def _visited(self, event: ev.Event) -> None:
-        visit = self.visit
-        assert visit, "the workflow has not started"
-        match event:
-            case ev.DataChanged():
-                patches.apply(self.data, event.patch)
-            case ev.DeadlineSet():
-                visit.deadline = event
-            case ev.StateRenamed():
-                visit.state = event.state
-            case ev.ActionStarted():
-                visit.running = visit.running or event
-            case ev.ActionFinished():
-                assert self.turn, "actions run only in a turn"
-                cut_off = event.error is not None and event.error.kind in _CUT_OFF and event.action != "on_exit"
-                visit.in_doubt = (visit.in_doubt or visit.running) if cut_off else None
-                visit.running = None
-                # Entry and work are owed until they succeed. The state that was left gets no second chance.
-                visit.done.add(event.action if event.error is None or event.action == "on_exit" else "failure")
-                self.turn.spent.until = event.time
-                if event.error is None:
-                    self.turn.spent.crashes = 0
-                if event.text is not None:
-                    self.transcript.add(AssistantMessage(event.text))
-                    self.turn.answer(visit.state, event.text)
+    def _data_changed(self, event: ev.DataChanged) -> None:
+        assert self.visit, "the workflow has not started"
+        self.data = patches.apply(self.data, event.patch)
 
-    def _noted(self, event: ev.Event) -> None:
-        """The event is there for readers, and changes nothing."""
+    def _renamed(self, event: ev.StateRenamed) -> None:
+        assert self.visit, "the workflow has not started"
+        self.visit.state = event.state
+
+    def _action_started(self, event: ev.ActionStarted) -> None:
+        assert self.visit, "the workflow has not started"
+        self.visit.start_action(event)
+
+    def _action_finished(self, event: ev.ActionFinished) -> None:
+        assert self.visit and self.turn, "actions run only in a workflow's turn"
+        self.visit.finish_action(event)
+        self.turn.spent.until = event.time
+        if event.error is None:
+            self.turn.crashes = Crashes()
+        if event.text is not None:
+            self.transcript.add(AssistantMessage(event.text))
+            self.turn.answer(self.visit.state, event.text)
+
+    def _nothing_more(self, event: ev.Event) -> None:
+        """The event is there for readers, or `apply` has done all that it needs."""
 
 
 _FOLDS: dict[type[ev.Event], Any] = {
-    ev.StateChanged: Conversation._changed,
+    ev.StateChanged: Conversation._state_changed,
     ev.MessageAccepted: Conversation._accepted,
     ev.TurnStarted: Conversation._started,
     ev.MessageJoined: Conversation._joined,
     ev.ModelResponded: Conversation._responded,
-    ev.ModelFailed: Conversation._used,
-    ev.ToolFinished: Conversation._used,
+    ev.ModelFailed: Conversation._turn_event_with_usage,
+    ev.ToolFinished: Conversation._turn_event_with_usage,
     ev.ModelPrompted: Conversation._prompted,
     ev.HistorySummarised: Conversation._summarised,
     ev.TurnEnded: Conversation._ended,
@@ -298,12 +304,13 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.ConversationLinked: Conversation._linked,
     ev.JournalCopied: Conversation._copied,
     ev.ClaimsReleased: Conversation._released,
-    ev.WorkflowStarted: Conversation._entered,
-    ev.DataChanged: Conversation._visited,
-    ev.DeadlineSet: Conversation._visited,
-    ev.StateRenamed: Conversation._visited,
-    ev.ActionStarted: Conversation._visited,
-    ev.ActionFinished: Conversation._visited,
-    ev.ToolFinishedLate: Conversation._noted,
-    ev.SummaryFailed: Conversation._noted,
+    ev.WorkflowStarted: Conversation._workflow_started,
+    ev.DataChanged: Conversation._data_changed,
+    ev.StateRenamed: Conversation._renamed,
+    ev.ActionStarted: Conversation._action_started,
+    ev.ActionFinished: Conversation._action_finished,
+    ev.DeadlineSet: Conversation._nothing_more,
+    ev.AgentAssigned: Conversation._nothing_more,
+    ev.ToolFinishedLate: Conversation._nothing_more,
+    ev.SummaryFailed: Conversation._nothing_more,
 }

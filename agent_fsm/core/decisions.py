@@ -1,52 +1,62 @@
-"""Which events an input or an ending calls for. Each function reads a conversation and changes nothing.
+"""Which events an input or an ending calls for. Each function only reads the conversation.
 
-What one of them returns is appended whole or not at all, so the lifecycle never disagrees with the
-queue and the turn. Every lifecycle move in the library is made by `moves`.
+What one of them returns is appended whole or not at all, so the lifecycle always agrees with the
+queue and the turn.
 """
 
 from collections.abc import Iterable
 
 from agent_fsm.core import events as ev
+from agent_fsm.core import lifecycle
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import AgentError, BusyError, Failure, InputError, QueueFullError, TurnCancelledError
-from agent_fsm.core.lifecycle import LIFECYCLE, AgentState
-from agent_fsm.core.messages import ToolCall, ToolResult
-
-DEADLINE_PASSED = "The deadline passed before anyone decided."
-
-
-def moves(state: str, *triggers: str, message_id: str | None = None, error: Failure | None = None) -> list[ev.Event]:
-    """Fire triggers on the lifecycle chart, one after another. An illegal one raises."""
-    changes: list[ev.Event] = []
-    source = str(state)
-    for trigger in triggers:
-        target = LIFECYCLE.fire(source, trigger)
-        cause = error if trigger == "fail" else None
-        changes.append(ev.StateChanged(source, trigger, target, cause, message_id=message_id))
-        source = target
-    return changes
+from agent_fsm.core.errors import (
+    AgentError,
+    BusyError,
+    Failure,
+    InputError,
+    QueueFullError,
+    TurnCancelledError,
+)
+from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
 
 
-def accept(conversation: Conversation, message: ev.MessageAccepted, max_queue: int | None) -> list[ev.Event]:
+def work_in_hand(conversation: Conversation) -> ev.MessageAccepted | None:
+    """The message that makes a conversation busy, and that a cancel or an interrupt is aimed at.
+
+    A deadline that is only waiting for its turn doesn't count: it goes first whatever comes.
+    """
+    if conversation.turn:
+        return conversation.turn.message
+    waiting = conversation.queue.waiting.values()
+    return next((message for message in waiting if not message.is_deadline), None)
+
+
+def accept(
+    conversation: Conversation, message: ev.MessageAccepted, max_queue: int | None
+) -> list[ev.Event]:
     """Take a message in, unless it has been taken before."""
-    state, turn = conversation.state, conversation.turn
     if conversation.knows(message.message_id):
         return []
-    if message.when_busy == "reject" and state is not AgentState.READY:
-        raise BusyError(f"The conversation is busy ({state}), so the message was rejected. Send it again later.")
-    if max_queue is not None and len(conversation.queue.waiting) >= max_queue:
-        raise QueueFullError(f"The queue already holds {max_queue} messages. Send this one later, or raise max_queue.")
+    state, waiting = conversation.state, conversation.queue.waiting
+    busy_with = work_in_hand(conversation)
+    if busy_with and message.when_busy == "reject":
+        raise BusyError(
+            f"The conversation is busy ({state}), so the message was rejected. Send it again later."
+        )
+    if max_queue is not None and len(waiting) >= max_queue:
+        raise QueueFullError(
+            f"The queue already holds {max_queue} messages. Send this one later, or raise max_queue."
+        )
+    events: list[ev.Event] = []
+    if busy_with and message.when_busy == "interrupt":
+        events += cancel(conversation, [busy_with.message_id], "Interrupted by a newer message.")
+        if conversation.turn is None and len(waiting) == 1:
+            state = AgentState.READY
+    events.append(message)
     if state is AgentState.READY:
-        return [message, *moves(state, "enqueue", message_id=message.message_id)]
-    if message.when_busy == "interrupt" and (current := conversation.current):
-        ending = cancel(conversation, [current.message_id], "Interrupted by a newer message.")
-        emptied = turn is None and len(conversation.queue.waiting) == 1
-        return [
-            *ending,
-            message,
-            *(moves(AgentState.READY, "enqueue", message_id=message.message_id) if emptied else []),
-        ]
-    return [message]
+        events += lifecycle.fire(state, "enqueue", message_id=message.message_id)
+    return events
 
 
 def cancel(conversation: Conversation, message_ids: Iterable[str], reason: str) -> list[ev.Event]:
@@ -55,12 +65,23 @@ def cancel(conversation: Conversation, message_ids: Iterable[str], reason: str) 
     chosen = dict.fromkeys(message_ids)
     withdrawn = [id for id in chosen if id in waiting or (turn and id in turn.joined)]
     error = Failure.of(TurnCancelledError(reason))
-    events: list[ev.Event] = [ev.TurnEnded(ev.Status.CANCELLED, error, message_id=id) for id in withdrawn]
+    events: list[ev.Event] = []
+    for id in withdrawn:
+        events += keep_deadline(conversation, waiting.get(id))
+        events.append(ev.TurnEnded(ev.Status.CANCELLED, error, message_id=id))
     if turn is None and withdrawn and len(withdrawn) == len(waiting):
-        events += moves(conversation.state, "cancel", message_id=withdrawn[-1])
+        events += lifecycle.fire(conversation.state, "cancel", message_id=withdrawn[-1])
     elif turn and turn.id in chosen and turn.cancel_reason is None:
-        events += [ev.CancelRequested(error.message, message_id=turn.id), *deny_pending(conversation, error.message)]
+        events.append(ev.CancelRequested(error.message, message_id=turn.id))
+        events += deny_pending(conversation, error.message)
     return events
+
+
+def keep_deadline(conversation: Conversation, message: ev.MessageAccepted | None) -> list[ev.Event]:
+    """A message is ending early. If it is a deadline whose move is not made, set that again."""
+    if message and message.move and conversation.is_live_deadline(message.move):
+        return [ev.DeadlineSet(message.move.trigger, message.time, message_id=message.message_id)]
+    return []
 
 
 def decide(conversation: Conversation, decisions: list[ev.ApprovalDecided]) -> list[ev.Event]:
@@ -70,81 +91,80 @@ def decide(conversation: Conversation, decisions: list[ev.ApprovalDecided]) -> l
     for decision in decisions:
         if decision.approval_id not in pending:
             raise InputError(
-                f"No call is waiting for approval {decision.approval_id!r}: it is unknown or already decided. "
-                f"Waiting now: {', '.join(pending) or 'none'}."
+                f"No call is waiting for approval {decision.approval_id!r}: it is unknown or "
+                f"already decided. Waiting now: {', '.join(pending) or 'none'}."
             )
     if turn is None or not decisions or len(decisions) < len(pending):
         return [*decisions]
-    return [*decisions, *moves(conversation.state, "decide", message_id=turn.id)]
+    return [*decisions, *lifecycle.fire(conversation.state, "decide", message_id=turn.id)]
 
 
 def deny_pending(conversation: Conversation, reason: str) -> list[ev.Event]:
-    if (turn := conversation.turn) is None:
+    turn = conversation.turn
+    if turn is None:
         return []
-    denials = [ev.ApprovalDecided(call.id, False, reason, message_id=turn.id) for call in turn.pending_approvals]
+    denials = [
+        ev.ApprovalDecided(request.id, False, reason, message_id=turn.id)
+        for request in turn.pending_approvals
+    ]
     return decide(conversation, denials)
 
 
-def take(conversation: Conversation, message_id: str, owner: str) -> list[ev.Event]:
+def take(conversation: Conversation, message_id: str, owner: str, *, alone: bool) -> list[ev.Event]:
     """Become the owner of a message's turn, new or unfinished."""
     if conversation.turn:
-        return [ev.TurnResumed(owner, message_id=message_id)]
-    return [*moves(conversation.state, "dequeue", message_id=message_id), ev.TurnStarted(owner, message_id=message_id)]
+        return [ev.TurnResumed(owner, alone or None, message_id=message_id)]
+    dequeue = lifecycle.fire(conversation.state, "dequeue", message_id=message_id)
+    return [*dequeue, ev.TurnStarted(owner, message_id=message_id)]
 
 
-def status_of(error: AgentError) -> ev.Status:
-    return ev.Status.CANCELLED if isinstance(error, TurnCancelledError) else ev.Status.FAILED
+def outcome(message_id: str, error: AgentError | None) -> ev.TurnEnded:
+    if error is None:
+        return ev.TurnEnded(ev.Status.ANSWERED, message_id=message_id)
+    status = ev.Status.CANCELLED if isinstance(error, TurnCancelledError) else ev.Status.FAILED
+    return ev.TurnEnded(status, Failure.of(error), message_id=message_id)
 
 
 def refusal(call: ToolCall, text: str) -> ToolResult:
-    return ToolResult(call.id, call.name, text, is_error=True)
+    return ToolResult(call.id, call.name, well_formed(text), is_error=True)
 
 
 def unknown_outcome(call: ToolCall, cause: str) -> ToolResult:
-    return refusal(call, f"Outcome unknown: {cause} It may or may not have taken effect, so check before repeating it.")
+    advice = "It may or may not have taken effect, so check before repeating it."
+    return refusal(call, f"Outcome unknown: {cause} {advice}")
 
 
-def end(conversation: Conversation, status: ev.Status, error: Failure | None = None) -> list[ev.Event]:
-    """Give the turn's messages their outcome, and whatever it left open a result."""
-    turn, state, visit = conversation.turn, conversation.state, conversation.visit
+def end(conversation: Conversation, error: AgentError | None = None) -> list[ev.Event]:
+    """Give the turn's messages their outcome, and a result to whatever it left open."""
+    turn, state = conversation.turn, conversation.state
     assert turn, "there is no turn to end"
+    ending = outcome(turn.id, error)
     events: list[ev.Event] = []
     for call in turn.calls.values():
-        if call.result is None:
-            if call.started:
-                result = unknown_outcome(call.call, f"the turn ended ({status}) while the tool was running.")
-            else:
-                result = refusal(call.call, f"Not run: the turn ended ({status}) first.")
+        if call.is_running:
+            cause = f"the turn ended ({ending.status}) while the tool was running."
+            events.append(ev.ToolFinished(unknown_outcome(call.call, cause), message_id=turn.id))
+        elif call.result is None:
+            result = refusal(call.call, f"Not run: the turn ended ({ending.status}) first.")
             events.append(ev.ToolFinished(result, message_id=turn.id))
-    if visit and visit.running:
-        events.append(ev.ActionFinished(visit.running.action, error=error, message_id=turn.id))
-    if status is ev.Status.FAILED and state is AgentState.PROCESSING:
-        events += moves(state, "fail", message_id=turn.id, error=error)
+    action = conversation.visit.running if conversation.visit else None
+    if action:
+        events.append(ev.ActionFinished(action.kind, error=ending.error, message_id=turn.id))
+    if ending.status is ev.Status.FAILED and state is AgentState.PROCESSING:
+        events += lifecycle.fire(state, "fail", message_id=turn.id, error=ending.error)
         state = AgentState.ERROR
-    events += [ev.TurnEnded(status, error, message_id=id) for id in [*turn.joined, turn.id]]
-    return events + _leave(conversation, state, status, turn.id)
+    events += [outcome(id, error) for id in turn.joined]
+    return [*events, ending, *_leave_turn(conversation, state, ending)]
 
 
-def _leave(conversation: Conversation, state: AgentState, status: ev.Status, message_id: str | None) -> list[ev.Event]:
-    """The moves from the end of a turn to the next message, or to rest."""
+def _leave_turn(conversation: Conversation, state: AgentState, ending: ev.TurnEnded) -> list[ev.Event]:
+    """The lifecycle's way from the end of a turn to the next message, or to Ready."""
     following = next(iter(conversation.queue.waiting), None)
-    if status is ev.Status.ANSWERED:
-        return moves(state, "next_message" if following else "finish", message_id=message_id)
-    events = moves(state, "cancel" if status is ev.Status.CANCELLED else "recover", message_id=message_id)
-    return events + (moves(AgentState.READY, "enqueue", message_id=following) if following else [])
-
-
-def complete(conversation: Conversation) -> list[ev.Event]:
-    """The next lifecycle moves that a journal lacks because it was cut inside an append, as a fork can be."""
-    turn, state, waiting = conversation.turn, conversation.state, conversation.queue.waiting
-    if turn and turn.pending_approvals:
-        if turn.cancel_reason is not None and state is AgentState.AWAITING_APPROVAL:
-            return deny_pending(conversation, turn.cancel_reason)
-        return moves(state, "request_approval", message_id=turn.id) if state is AgentState.PROCESSING else []
-    if turn:
-        return moves(state, "decide", message_id=turn.id) if state is AgentState.AWAITING_APPROVAL else []
-    if state is AgentState.READY:
-        return moves(state, "enqueue") if waiting else []
-    if state is AgentState.PROCESSING_QUEUE:
-        return [] if waiting else moves(state, "cancel")
-    return _leave(conversation, state, ev.Status.FAILED if state is AgentState.ERROR else ev.Status.ANSWERED, None)
+    if ending.status is ev.Status.ANSWERED:
+        trigger = "next_message" if following else "finish"
+        return lifecycle.fire(state, trigger, message_id=ending.message_id)
+    trigger = "cancel" if ending.status is ev.Status.CANCELLED else "recover"
+    events = lifecycle.fire(state, trigger, message_id=ending.message_id)
+    if following:
+        events += lifecycle.fire(AgentState.READY, "enqueue", message_id=following)
+    return events

@@ -43,6 +43,10 @@ class WorkflowFinishedError(IllegalTransitionError):
     """The workflow is in a final state, so the conversation takes no more messages."""
 
 
+class WrongAgentError(AgentError):
+    """The conversation, or its unfinished work, belongs to another agent. Nothing changed."""
+
+
 class DeadlockError(AgentError):
     """A tool, hook or callback waited for the machine that is waiting for it."""
 

@@ -37,7 +37,7 @@ class Overrides:
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
+class MoveRequest:
     """A request for a workflow move, from the application or from a deadline."""
 
     trigger: str
@@ -107,9 +107,14 @@ class MessageAccepted(Event):
     metadata: dict[str, Any] | None = None
     when_busy: WhenBusy | None = None
     overrides: Overrides | None = None
-    move: Move | None = None
+    move: MoveRequest | None = None
     holder: str | None = None
     """The process that holds the live objects, such as hooks, that came with the message."""
+
+    @property
+    def is_deadline(self) -> bool:
+        """Whether it has no sender, and asks for the move of a deadline that has passed."""
+        return self.move is not None and self.move.visit is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +151,7 @@ class ConversationLinked(Event):
 
 @dataclass(frozen=True, slots=True)
 class JournalCopied(Event):
-    """All before this was copied, by a fork or an import. Nobody who had a claim on the original has one here."""
+    """All before this was copied, by a fork or an import. No host's claim carries over."""
 
     resumed: bool
     """If not, the workflow's deadline lapses and its entry and exit actions count as done."""
@@ -365,7 +370,9 @@ class ReasoningDelta(Delta):
     """A piece of the model's reasoning."""
 
 
-def stamp(event: Event, seq: int, time: float) -> None:
+def stamp(event: Event, seq: int, time: float, *, continues: bool = False) -> None:
     """Give a new event its place and time, before anyone else has seen it."""
     object.__setattr__(event, "seq", seq)
     object.__setattr__(event, "time", time)
+    if continues:
+        object.__setattr__(event, "continues", True)

@@ -11,6 +11,8 @@ and is never stored.
 from enum import StrEnum
 
 from agent_fsm.core.chart import Chart, Edge
+from agent_fsm.core.errors import Failure
+from agent_fsm.core.events import Event, StateChanged
 
 
 class AgentState(StrEnum):
@@ -44,4 +46,18 @@ _TABLE = [
 LIFECYCLE = Chart("lifecycle", (state.value for state in AgentState), (Edge(*row) for row in _TABLE), final=["Closed"])
 
 IDLE_STATES = frozenset({AgentState.READY, AgentState.AWAITING_APPROVAL})
-"""The states in which nothing is owed, and so no task runs."""
+"""The states in which there is no work to do, and so no task runs."""
+
+
+def fire(
+    state: str, *triggers: str, message_id: str | None = None, error: Failure | None = None
+) -> list[Event]:
+    """The events of firing triggers one after another. An illegal trigger raises."""
+    changes: list[Event] = []
+    source = str(state)
+    for trigger in triggers:
+        target = LIFECYCLE.fire(source, trigger)
+        cause = error if trigger == "fail" else None
+        changes.append(StateChanged(source, trigger, target, cause, message_id=message_id))
+        source = target
+    return changes

@@ -1,12 +1,17 @@
 """What a conversation's history is made of."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 
 def well_formed(text: str) -> str:
     """Spell out lone surrogates, which no store or server accepts, as escapes."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def is_storable_name(name: object) -> TypeGuard[str]:
+    """Whether every store can keep this in an indexed column: text with no NUL or lone surrogate."""
+    return isinstance(name, str) and "\0" not in name and well_formed(name) == name
 
 
 class _Message:
@@ -52,6 +57,11 @@ class AssistantMessage(_Message):
     """The server that wrote it. Server ids and echo fields are replayed only there."""
     echo: dict[str, Any] | None = field(default=None, repr=False)
     role: Literal["assistant"] = field(default="assistant", repr=False, kw_only=True)
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether it is whole, and asks for no tool."""
+        return not (self.tool_calls or self.interrupted)
 
 
 @dataclass(frozen=True, slots=True)

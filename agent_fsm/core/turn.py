@@ -1,31 +1,47 @@
-"""The fold of one turn: how far it has got, and so what it still owes."""
+"""The fold of one turn: how far it has got, and what it has used."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
 from agent_fsm.core import events as ev
-from agent_fsm.core.errors import ContentFilterError, ContextOverflowError, Failure, ModelError, TurnCancelledError
+from agent_fsm.core.errors import (
+    ContentFilterError,
+    ContextOverflowError,
+    Failure,
+    ModelError,
+    TurnCancelledError,
+)
 from agent_fsm.core.messages import NO_USAGE, ToolCall, ToolResult, Usage, UserMessage
+from agent_fsm.core.progress import Progress
 from agent_fsm.core.transcript import Transcript
 
 _NO_OVERRIDES = ev.Overrides()
 
 
-@dataclass(slots=True)
-class Call:
+class Call(NamedTuple):
     """A tool call of the current step."""
 
     call: ToolCall
-    started: bool = False
+    progress: Progress = Progress.NOT_STARTED
     result: ToolResult | None = None
-    requests: dict[str, ev.Approval] = field(default_factory=dict)
-    decisions: dict[str, ev.ApprovalDecided] = field(default_factory=dict)
+    requests: tuple[ev.Approval, ...] = ()
+    """Its own request for approval, or those of the agent that it called."""
+    decisions: tuple[ev.ApprovalDecided, ...] = ()
 
     @property
-    def pending(self) -> list[ev.Approval]:
-        return [request for id, request in self.requests.items() if id not in self.decisions]
+    def is_running(self) -> bool:
+        return self.progress is Progress.RUNNING and self.result is None
+
+    @property
+    def pending_approvals(self) -> list[ev.Approval]:
+        return [request for request in self.requests if self.decision(request.id) is None]
+
+    def decision(self, approval_id: str) -> ev.ApprovalDecided | None:
+        return next((each for each in self.decisions if each.approval_id == approval_id), None)
 
 
-@dataclass(slots=True)
+@dataclass
 class Attempts:
     """The model calls of a turn, as the retry policy sees them."""
 
@@ -35,10 +51,10 @@ class Attempts:
     fallbacks: int = 0
     retry_at: float = 0.0
     trim: ev.ContextTrimmed | None = None
-    """A trim that is on trial. It lasts beyond the turn only if it gets a reply."""
+    """A trim that is being tried. It lasts beyond the turn only if the model then replies."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Spent:
     """What a turn has used of its limits."""
 
@@ -49,9 +65,33 @@ class Spent:
     steps: int = 0
     tokens: int = 0
     corrections: int = 0
-    crashes: int = 0
-    """Owners that have died since a tool or an action last succeeded."""
     usage: Usage = NO_USAGE
+
+
+class Crashes(NamedTuple):
+    """The processes that have died under a turn since a tool or an action of it last succeeded."""
+
+    deaths: int = 0
+    last_was_alone: bool = False
+    """The last one ran no other resumed turn, so no other can be what killed it."""
+
+
+class Lease(NamedTuple):
+    """A host's right to run a turn."""
+
+    owner: str
+    epoch: int
+    """The number of the event that took it. A later lease fences this one out."""
+    alone: bool = False
+
+
+class Unanswered(Enum):
+    """What the model, or a state's code, has yet to answer."""
+
+    MESSAGE = auto()
+    """A user's message, and any tool results since."""
+    PROMPT = auto()
+    """Something that includes a state's prompt or a correction."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,29 +103,37 @@ class Answer:
     prompted: bool
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Trail:
+    """A turn's workflow moves as a linked list, newest first, which a preview can extend for free."""
+
+    move: ev.StateChanged
+    earlier: "Trail | None"
+
+
+@dataclass
 class Turn:
     """The message that is being handled."""
 
     message: ev.MessageAccepted
     start: int
     """Where the turn's part of the history starts."""
-    owner: str | None
-    epoch: int
+    lease: Lease | None
+    """None while it is paused, or after its host has released it."""
     spent: Spent
     attempts: Attempts = field(default_factory=Attempts)
+    crashes: Crashes = Crashes()
     calls: dict[str, Call] = field(default_factory=dict)
     """The current step's calls. They stay here until the last has its result."""
-    joined: list[str] = field(default_factory=list)
-    unanswered: bool = False
-    """Something has been said that the model, or a state's code, has yet to answer."""
-    prompted: bool = False
-    """That includes a prompt."""
+    joined: tuple[str, ...] = ()
+    """The steering messages that share its outcome."""
+    unanswered: Unanswered | None = None
     answers: list[Answer] = field(default_factory=list)
     """In a workflow, each answer so far."""
     laps: dict[tuple[str, str], int] = field(default_factory=dict)
     """How often each workflow transition has been taken, by source and trigger."""
-    request: ev.Move | None = None
+    trail: Trail | None = None
+    request: ev.MoveRequest | None = None
     """The move that the turn's message asked for, until it is made."""
     cancel_reason: str | None = None
 
@@ -99,74 +147,123 @@ class Turn:
 
     @property
     def pending_approvals(self) -> list[ev.Approval]:
-        return [request for call in self.calls.values() for request in call.pending]
+        return [request for call in self.calls.values() for request in call.pending_approvals]
 
-    def hear(self, message: UserMessage, transcript: Transcript, *, opens: bool) -> None:
+    def preview(self) -> "Turn":
+        """A copy to fold further events into. It leaves out the answers, which decide nothing."""
+        copy = Turn(**vars(self))
+        copy.spent = Spent(**vars(self.spent))
+        copy.attempts = Attempts(**vars(self.attempts))
+        copy.calls = {**self.calls}
+        copy.laps = {**self.laps}
+        copy.answers = []
+        return copy
+
+    def receive(self, message: UserMessage, transcript: Transcript, *, opens: bool) -> None:
         transcript.add(message, opens=opens)
-        self.unanswered = True
+        self.unanswered = self.unanswered or Unanswered.MESSAGE
 
-    def answer(self, state: str, text: str) -> None:
-        self.answers.append(Answer(state, text, self.prompted))
-        self.unanswered = self.prompted = False
+    def answer(self, state: str | None, text: str) -> None:
+        if state is not None:
+            self.answers.append(Answer(state, text, self.unanswered is Unanswered.PROMPT))
+        self.unanswered = None
+
+    def count_move(self, move: ev.StateChanged) -> None:
+        edge = move.source, move.trigger
+        self.laps[edge] = self.laps.get(edge, 0) + 1
+        self.trail = Trail(move, self.trail)
+        self.attempts.failures = 0
+        self.attempts.fallbacks = 0
+        request = self.request
+        if request and (request.trigger == move.trigger or request.visit is not None):
+            self.request = None
 
     def mark_if_unfit(self, error: Failure, transcript: Transcript) -> None:
-        """A turn that ended this way would, if the model were shown it as it is, end every later turn too."""
-        last, unheard = len(transcript.starts) - 1, self.spent.steps == 0 and transcript.starts[-1] == self.start
-        vetoed = error.kind == TurnCancelledError.__name__ and self.cancel_reason is None
-        has_images = any(message.role == "user" and message.images for message in transcript.exchange(last))
-        if unheard and (vetoed or error.kind == ContentFilterError.__name__):
+        """Hide or shorten a failed exchange that would make every later request fail too."""
+        last = len(transcript.starts) - 1
+        got_no_reply = self.spent.steps == 0 and transcript.starts[-1] == self.start
+        stopped_by_hook = error.kind == TurnCancelledError.__name__ and self.cancel_reason is None
+        filtered = error.kind == ContentFilterError.__name__
+        overflowed = error.kind == ContextOverflowError.__name__
+        has_images = any(each.role == "user" and each.images for each in transcript.exchange(last))
+        if got_no_reply and (stopped_by_hook or filtered):
             transcript.hidden.add(last)
-        elif error.kind == ContextOverflowError.__name__ or (has_images and error.kind == ModelError.__name__):
+        elif overflowed or (has_images and error.kind == ModelError.__name__):
             transcript.abridged.add(last)
 
     def apply(self, event: ev.Event, transcript: Transcript) -> None:
         """Fold an event that concerns the turn and its history alone."""
-        spent, attempts = self.spent, self.attempts
         match event:
-            case ev.ModelResponded(message=message):
-                spent.steps += 1
-                attempts.made += 1
-                attempts.failures = 0
-                if trim := attempts.trim:
-                    transcript.floors[trim.model], attempts.trim = trim.exchanges, None
-                transcript.add(message)
-                self.calls = {call.id: Call(call) for call in message.tool_calls}
-                self.unanswered = bool(message.tool_calls) or message.interrupted
+            case ev.ModelResponded():
+                self._responded(event, transcript)
             case ev.ToolStarted():
-                self.calls[event.call_id].started = True
-            case ev.ToolFinished(result=result):
-                self.calls[result.call_id].result = result
-                if not result.is_error:
-                    spent.crashes = 0
-                if all(call.result for call in reversed(self.calls.values())):
-                    transcript.messages.extend(call.result for call in self.calls.values() if call.result)
-                    self.calls = {}
+                call = self.calls[event.call_id]
+                self.calls[event.call_id] = call._replace(progress=Progress.RUNNING)
+            case ev.ToolFinished():
+                self._tool_finished(event.result, transcript)
             case ev.ModelFailed():
-                attempts.made += 1
-                attempts.retry_at = event.time + (event.retry_in or 0)
-                if event.fallback:
-                    attempts.fallbacks, attempts.failures, attempts.trim = attempts.fallbacks + 1, 0, None
-                else:
-                    attempts.failures += 1
+                self._failed(event)
             case ev.ContextTrimmed():
-                attempts.trim, attempts.failures = event, 0
+                self.attempts.trim = event
+                self.attempts.failures = 0
             case ev.ModelPrompted():
-                self.hear(UserMessage(event.text), transcript, opens=not (event.correction or self.unanswered))
-                self.prompted = True
-                spent.corrections = spent.corrections + 1 if event.correction else 0
+                opens = not (event.correction or self.unanswered)
+                transcript.add(UserMessage(event.text), opens=opens)
+                self.unanswered = Unanswered.PROMPT
+                self.spent.corrections = self.spent.corrections + 1 if event.correction else 0
             case ev.ApprovalRequested():
-                self.calls[event.call_id].requests[event.approval.id] = event.approval
+                call = self.calls[event.call_id]
+                self.calls[event.call_id] = call._replace(requests=(*call.requests, event.approval))
             case ev.TurnResumed():
-                if self.owner is not None:
-                    spent.crashes += 1
-                    attempts.made += 1  # The dead owner's deltas must not run into the new owner's.
-                spent.since += event.time - spent.until
-                self.owner, self.epoch = event.owner, event.seq
+                self._resumed(event)
             case ev.ApprovalDecided():
-                call = next(call for call in self.calls.values() if event.approval_id in call.requests)
-                call.decisions[event.approval_id] = event
-                return
+                self._decided(event)
+                return  # An input is not progress.
             case ev.CancelRequested():
                 self.cancel_reason = event.reason
                 return
-        spent.until = event.time
+        self.spent.until = event.time
+
+    def _responded(self, event: ev.ModelResponded, transcript: Transcript) -> None:
+        message, attempts = event.message, self.attempts
+        self.spent.steps += 1
+        attempts.made += 1
+        attempts.failures = 0
+        if attempts.trim:
+            transcript.floors[attempts.trim.model] = attempts.trim.exchanges
+            attempts.trim = None
+        transcript.add(message)
+        self.calls = {call.id: Call(call) for call in message.tool_calls}
+
+    def _tool_finished(self, result: ToolResult, transcript: Transcript) -> None:
+        self.calls[result.call_id] = self.calls[result.call_id]._replace(result=result)
+        if not result.is_error:
+            self.crashes = Crashes()
+        if all(call.result for call in reversed(self.calls.values())):
+            transcript.messages.extend(call.result for call in self.calls.values() if call.result)
+            self.calls = {}
+
+    def _failed(self, event: ev.ModelFailed) -> None:
+        attempts = self.attempts
+        attempts.made += 1
+        attempts.retry_at = event.time + (event.retry_in or 0)
+        if event.fallback:
+            attempts.fallbacks += 1
+            attempts.failures = 0
+            attempts.trim = None
+        else:
+            attempts.failures += 1
+
+    def _resumed(self, event: ev.TurnResumed) -> None:
+        if self.lease:  # Nobody released it, so its owner died.
+            self.crashes = Crashes(self.crashes.deaths + 1, self.lease.alone)
+            self.attempts.made += 1  # The dead owner's deltas must not run into the new owner's.
+        self.spent.since += event.time - self.spent.until
+        self.lease = Lease(event.owner, event.seq, bool(event.alone))
+
+    def _decided(self, event: ev.ApprovalDecided) -> None:
+        for id, call in self.calls.items():
+            if any(request.id == event.approval_id for request in call.requests):
+                self.calls[id] = call._replace(decisions=(*call.decisions, event))
+                return
+        raise LookupError(f"no call asked for approval {event.approval_id!r}")

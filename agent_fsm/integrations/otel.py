@@ -8,12 +8,14 @@ from urllib.parse import urlsplit
 
 from pydantic_core import to_json
 
+from agent_fsm.agents.memory import clip
 from agent_fsm.core import events as ev
-from agent_fsm.core.messages import Message, ToolCall, Usage
+from agent_fsm.core.messages import Message, ToolCall, Usage, well_formed
 from agent_fsm.extras import needs_extra
 from agent_fsm.models.base import Completion, Model, Request
-from agent_fsm.runtime import tracing
-from agent_fsm.runtime.run import Run
+from agent_fsm.turn import tracing
+from agent_fsm.turn.results import Report
+from agent_fsm.turn.run import Run
 
 with needs_extra("otel"):
     from opentelemetry import trace
@@ -46,7 +48,8 @@ class _Spans(tracing.Tracer):
     async def turn(self, run: Run, work: Awaitable[None]) -> None:
         conversation, turn, before = run.conversation, run.turn, run.turn.spent.usage
         # A turn that pauses or crashes has a span for each stretch, and each span has only its own part.
-        since = turn.epoch if turn.spent.steps or turn.spent.crashes else turn.message.seq
+        is_resumed = turn.spent.steps or turn.crashes.deaths
+        since = turn.lease.epoch if turn.lease and is_resumed else turn.message.seq
         if (last := conversation.changes[-1]).chart == "lifecycle" and last.trigger == "decide":
             since = last.seq - 1
         attributes = {"gen_ai.agent.name": run.agent.name or None, "agent_fsm.message.id": turn.id}
@@ -85,7 +88,7 @@ class _Spans(tracing.Tracer):
                 )
             return completion
 
-    async def tool(self, run: Run, call: ToolCall, work: Awaitable[list[ev.Event]]) -> list[ev.Event]:
+    async def tool(self, run: Run, call: ToolCall, work: Awaitable[Report]) -> Report:
         attributes = {
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.type": "function",
@@ -93,13 +96,13 @@ class _Spans(tracing.Tracer):
             "gen_ai.tool.call.arguments": call.arguments if self._content else None,
         }
         with self._span(run, "execute_tool", call.name, attributes) as span:
-            events = await work
-            if isinstance(last := events[-1], ev.ToolFinished):
-                if last.result.is_error:
-                    self._fail(span, "ToolError", last.result.text)
-                elif self._content:
-                    span.set_attribute("gen_ai.tool.call.result", last.result.text)
-            return events
+            report = await work
+            text = well_formed(clip(report.text, run.agent.limits.result_chars)) if self._content else ""
+            if report.is_error:
+                self._fail(span, "ToolError", text)
+            elif self._content and not report.approvals:
+                span.set_attribute("gen_ai.tool.call.result", text)
+            return report
 
     @contextmanager
     def _span(
@@ -111,7 +114,7 @@ class _Spans(tracing.Tracer):
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     ) -> Iterator[trace.Span]:
         known = {name: value for name, value in attributes.items() if value is not None}
-        known |= {"gen_ai.operation.name": operation, "gen_ai.conversation.id": run.worker.id}
+        known |= {"gen_ai.operation.name": operation, "gen_ai.conversation.id": run.session.id}
         # The SDK would record an exception's text, and a server's error may quote the prompt.
         with self._tracer.start_as_current_span(
             f"{operation} {subject}".strip(),

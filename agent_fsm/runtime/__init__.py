@@ -1,1 +1,1 @@
-"""The parts that act: they append to the journal, call models and run tools."""
+"""Machines and hosts: they take inputs, schedule turns, keep journals and tell subscribers."""

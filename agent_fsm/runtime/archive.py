@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
+from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
     ConfigurationError,
@@ -22,9 +23,8 @@ from agent_fsm.core.errors import (
     UnknownConversationError,
 )
 from agent_fsm.core.lifecycle import AgentState
-from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
+from agent_fsm.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.runtime.inputs import MAX_ID_CHARS, check_id
-from agent_fsm.runtime.journal import fold
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import ConversationInfo, Query, Store
 
@@ -84,15 +84,22 @@ class Archive:
         return original if id is None else id
 
     async def fork(self, id: str, new_id: str, *, at: int | None = None, resume: bool = False) -> None:
-        """Copy a conversation up to and including the event `at`. Unfinished work is treated as in an import."""
+        """Copy a conversation up to the event `at`, with any that were decided together with it.
+
+        Unfinished work is treated as in an import.
+        """
         events = await self.events(id)
         if at is not None and not 1 <= at <= len(events):
             raise InputError(f"Can't fork at event {at}: the events of {id!r} are 1 to {len(events)}.")
-        family = {id: events[:at]}
+        end = len(events) if at is None else at
+        while end < len(events) and events[end].continues:
+            end += 1
+        family = {id: events[:end]}
         turn = Conversation.replay(family[id]).turn
         for call in turn.calls.values() if turn and resume else ():
             # An agent that was called and has not answered goes on from where it has got to, and repeats nothing.
-            if call.started and not call.result and await self._store.read(child := f"{id}/{call.call.id}", limit=1):
+            child = f"{id}/{call.call.id}"
+            if call.is_running and await self._store.read(child, limit=1):
                 family |= {member: await self.events(member) for member in await self._family(child)}
         await self._copy(family, id, new_id, resume)
 
@@ -119,7 +126,15 @@ class Archive:
 
     async def rename_state(self, info: ConversationInfo, state: str) -> None:
         """Record that a conversation's workflow state has a new name."""
-        event = ev.StateRenamed(state)
+        await self._append_one(info, ev.StateRenamed(state))
+
+    async def assign_agent(self, info: ConversationInfo, name: str) -> None:
+        """Record that a conversation belongs to the agent with this name."""
+        recorded = Conversation.replay(await self.events(info.id)).agent
+        assignment = ev.Assignment(name, swapped=bool(recorded and recorded.swapped))
+        await self._append_one(info, ev.AgentAssigned(agent=assignment))
+
+    async def _append_one(self, info: ConversationInfo, event: ev.Event) -> None:
         ev.stamp(event, info.seq + 1, self._clock.now())
         await self._store.append(info.id, [event])
 
@@ -145,27 +160,21 @@ class Archive:
             await self._store.append(name, journal)
 
 
-def _settled(events: Sequence[ev.Event], source: str, copied: ev.JournalCopied, now: float) -> list[ev.Event]:
-    """A journal, followed by whatever makes a copy of it whole and, unless it is resumed, leaves it owing nothing."""
-    journal, conversation = list(events), Conversation()
-    fold(conversation, journal, source)
-
-    def add(more: Sequence[ev.Event]) -> bool:
-        for event in more:
-            ev.stamp(event, conversation.seq + 1, round(now, 6))
-            conversation.apply(event)
-        journal.extend(more)
-        return bool(more)
-
-    add([copied])
-    while add(decisions.complete(conversation)):
-        pass
+def _settled(
+    events: Sequence[ev.Event], source: str, copied: ev.JournalCopied, now: float
+) -> list[ev.Event]:
+    """A journal marked as a copy. Unless it is resumed, its unfinished messages are cancelled."""
+    original = Conversation()
+    original.apply_stored(events, source)
+    batch = Batch(original, now)
+    batch.add([copied])
     if not copied.resumed:
-        add(decisions.cancel(conversation, conversation.unsettled, _NOT_RESUMED))
-        if conversation.turn:
-            add(decisions.deny_pending(conversation, _NOT_RESUMED))
-            add(decisions.end(conversation, ev.Status.CANCELLED, Failure.of(TurnCancelledError(_NOT_RESUMED))))
-    return journal
+        cancels = decisions.cancel(batch.conversation, original.unsettled, _NOT_RESUMED)
+        batch.add([event for event in cancels if type(event) is not ev.DeadlineSet])
+        if original.turn:
+            batch.add(decisions.deny_pending(batch.conversation, _NOT_RESUMED))
+            batch.add(decisions.end(batch.conversation, TurnCancelledError(_NOT_RESUMED)))
+    return [*events, *batch.events]
 
 
 def _read_export(lines: Iterable[str], name: str) -> dict[str, Sequence[ev.Event]]:

@@ -3,88 +3,55 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, Self
+from collections.abc import Awaitable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Generic, Self, Unpack
 
 import anyio
 from typing_extensions import TypeVar
 
 from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.agents.reply import Reply
-from agent_fsm.core import events as ev
-from agent_fsm.core.errors import AgentError, ConfigurationError, MachineClosedError
+from agent_fsm.clock import SYSTEM_CLOCK, Clock
+from agent_fsm.core.errors import AgentError, ConfigurationError, MachineClosedError, StoreError
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import log
-from agent_fsm.runtime import user_code
+from agent_fsm.runtime.admission import MayTake
 from agent_fsm.runtime.archive import Archive
-from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
-from agent_fsm.runtime.home import Home
-from agent_fsm.runtime.inputs import check_id
+from agent_fsm.runtime.assignment import Fit
+from agent_fsm.runtime.inputs import MessageOptions, check_id
+from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.machine import ChatAgentStateMachine
-from agent_fsm.runtime.subscriptions import Feed, Subscription
-from agent_fsm.runtime.worker import Worker
+from agent_fsm.runtime.registry import Registry
+from agent_fsm.runtime.resources import Dispatcher, Phase
+from agent_fsm.runtime.session import Session
+from agent_fsm.runtime.subscriptions import Subscription
+from agent_fsm.runtime.updates import Update, Updates
 from agent_fsm.stores.base import Ownership, Query, Store
 from agent_fsm.stores.memory import MemoryStore
+from agent_fsm.turn import user_code
 
 Output = TypeVar("Output", default=None)
+T = TypeVar("T")
 
-_FOLDS = 128
-UNFINISHED = Query(states=[state.value for state in AgentState if state not in {*IDLE_STATES, AgentState.CLOSED}])
-
-
-@dataclass(frozen=True, slots=True)
-class Update(Generic[Output]):
-    """An event in one of a host's conversations."""
-
-    conversation_id: str
-    event: ev.Event
-    reply: Reply[Output] | None = None
-    """With a TurnEnded event, that message's reply, whatever its status."""
-
-
-class _Updates(Subscription[Update[Any]]):
-    def __init__(self, home: Home, *, deltas: bool) -> None:
-        super().__init__(home.store, None, deltas=deltas)
-        self._home = home
-        self._folds: dict[str, Worker] = {}
-        """Conversations that had left memory when their replies were wanted, for as long as more of them are owed."""
-
-    def _lost(self, id: str) -> None:
-        """The other conversations go on."""
-
-    async def _reply(self, id: str, message_id: str) -> Reply[Any] | None:
-        worker = self._folds.pop(id, None) or self._home.workers.get(id) or Worker(id, self._home)
-        if message_id not in worker.conversation.outcomes:
-            await worker.refresh()
-        if len(self._buffer) > 1 or self._behind:
-            self._folds[id] = worker
-            if len(self._folds) > _FOLDS:
-                del self._folds[next(iter(self._folds))]
-        else:
-            self._folds.clear()
-        conversation = worker.conversation
-        # A linked conversation's answer is its parent's tool result, not something to send to a user.
-        return worker.reply(message_id) if message_id in conversation.outcomes and not conversation.parent else None
-
-    async def __anext__(self) -> Update[Any]:
-        await self._fill()
-        id, event, _ = self._buffer[0]  # It stays in the buffer until it can be returned, in case this is cancelled.
-        reply = await self._reply(id, event.message_id) if isinstance(event, ev.TurnEnded) else None
-        return Update(*self._pop(), reply)
+_UNFINISHED = Query(
+    states=[state.value for state in AgentState if state not in {*IDLE_STATES, AgentState.CLOSED}]
+)
+_DEADLINE_LOOK = 1.0
 
 
 class AgentHost(Generic[Output]):
-    """Runs conversations side by side, each in order. Any number of hosts, in any processes, may share a store.
+    """Runs conversations side by side, each in order. Any number of hosts may share a store.
 
     Args:
         max_turns: Turns that may run at once. The rest wait, and conversations take turns fairly.
-        max_idle: Idle conversations to keep in memory. Others are read from the store when they are needed.
+        max_idle: Idle conversations to keep in memory. Others are read from the store when needed.
         max_queue: Messages that may wait in one conversation.
         ownership: Who may run a turn, if not whoever holds the store's lock.
+        dispatcher: What decides where turns run and when deadlines fire, if not this host.
     """
-
-    _new_home: Callable[[Agent[Any], Store, Ownership, Clock, int], Home] = Home
 
     def __init__(
         self,
@@ -96,59 +63,55 @@ class AgentHost(Generic[Output]):
         max_queue: int = 1000,
         clock: Clock = SYSTEM_CLOCK,
         ownership: Ownership | None = None,
+        dispatcher: Dispatcher | None = None,
     ) -> None:
         if max_turns < 1 or max_idle < 0:
             raise ConfigurationError("max_turns must be at least 1, and max_idle can't be negative.")
         self.store = MemoryStore() if store is None else store
         self.archive = Archive(self.store, clock)
         """Lists, exports, imports, forks and deletes the stored conversations."""
-        self._home = self._new_home(agent, self.store, ownership or self.store.ownership(), clock, max_queue)
-        self._home.feed = self._feed = Feed()
-        self._home.slots = anyio.Semaphore(max_turns, fast_acquire=True)
-        self._recent: OrderedDict[str, Worker] = OrderedDict()
+        self._registry = Registry(
+            agent,
+            self.store,
+            clock=clock,
+            max_queue=max_queue,
+            max_turns=max_turns,
+            ownership=ownership,
+            dispatcher=dispatcher,
+        )
+        self._resources = self._registry.resources
+        self._loop = self._registry.loop
+        self._recent: OrderedDict[str, Session] = OrderedDict()
         self._max_idle = max_idle
-        self._starting = anyio.Lock(fast_acquire=True)
-        self._watching: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
-        self._closing = False
 
     @property
     def agent(self) -> Agent[Output]:
         """Set this to swap the agent, or its tools, in every conversation from its next step on."""
-        return self._home.agent
+        return self._resources.agent
 
     @agent.setter
     def agent(self, agent: Agent[Output]) -> None:
-        self._home.agent = check_agent(agent)
+        if self._resources.dispatcher and check_agent(agent).name != self.agent.name:
+            raise ConfigurationError("Turns go to the workers of the agent's name, so that can't change.")
+        self._resources.agent_names |= {check_agent(agent).name, *agent.former_names}
+        self._resources.agent = agent
 
+    @on_host_loop
     async def open(self, id: str) -> ChatAgentStateMachine[Output]:
         """The one machine for a conversation, new or stored. Opening only reads."""
-        await self._start()
-        worker = await self._home.open(check_id(id, "conversation"))
-        self._recent[id] = worker
-        self._recent.move_to_end(id)
-        if len(self._recent) > self._max_idle:
-            self._recent.popitem(last=False)  # If it is busy or in use, it lives on until it is neither.
-        return ChatAgentStateMachine._of(worker)
+        return ChatAgentStateMachine.for_session(await self._open(id))
 
-    async def recover(self) -> list[str]:
-        """Finish the work that dead processes left, and return the ids of the conversations that had any."""
-        await self._start()
-        ids = [info.id async for info in self.archive.scan(UNFINISHED) if info.parent is None]
-        taken = await asyncio.gather(*map(self._recover, ids))
-        return [id for id, was_taken in zip(ids, taken, strict=True) if was_taken]
+    def ask(self, id: str, text: str, **options: Unpack[MessageOptions]) -> Reply[Output]:
+        """Send a message to a conversation, and block until its reply. Any thread may call this."""
 
-    async def _recover(self, id: str) -> bool:
-        try:
-            worker = await self._home.open(id)
-            if not await self._home.ownership.may_take(id, worker.conversation.claimant):
-                return False
-            worker.engage()
-            for message_id in worker.conversation.unsettled:
-                await worker.wait(message_id)
-        except AgentError as error:  # One damaged conversation must not keep the rest from starting.
-            log(logging.ERROR, "recovery_failed", conversation_id=id, error=str(error))
-            return False
-        return True
+        async def ask() -> Reply[Output]:
+            return await (await self.open(id)).process_message(text, **options)
+
+        return self.run_sync(ask())
+
+    def run_sync(self, call: Awaitable[T]) -> T:
+        """Make any other call from sync code, as in `host.run_sync(host.recover())`."""
+        return self._loop.block_on(call)
 
     async def cancel(self, id: str, reason: str = "Cancelled.") -> bool:
         """End one conversation's current turn, in whichever process it is running."""
@@ -156,48 +119,121 @@ class AgentHost(Generic[Output]):
 
     def subscribe(self, *, deltas: bool = False) -> Subscription[Update[Output]]:
         """Every event, from now on, of every conversation that this host opens or works on."""
-        updates = _Updates(self._home, deltas=deltas)
-        self._feed.add(updates)
+        updates = Updates(self._registry, deltas=deltas)
+        self._loop.call_soon(partial(self._resources.feed.add, updates))
         return updates
 
-    async def _start(self) -> None:
-        if self._closing and not user_code.waiters():  # A turn that is finishing may still read other conversations.
-            raise MachineClosedError("The host is closed.")
-        loop = asyncio.get_running_loop()
-        if self._watching and self._watching[0] is loop:
-            return
-        async with self._starting:
-            if not (self._watching and self._watching[0] is loop):
-                self._unwatch()
-                self._watching = loop, await self.store.watch(self._home.hear)
-                self._home.alarm.expect(self._home.clock.now())
+    async def _open(self, id: str) -> Session:
+        self._refuse_if_closing()
+        session = await self._registry.open(check_id(id, "conversation"))
+        self._recent[id] = session
+        self._recent.move_to_end(id)
+        if len(self._recent) > self._max_idle:
+            self._recent.popitem(last=False)  # If it is busy or in use, it lives on until it is not.
+        return session
 
-    def _unwatch(self) -> None:
-        if self._watching:
-            self._watching[1]()
-        self._watching = None
+    def _refuse_if_closing(self) -> None:
+        # A turn that is finishing may still open other conversations.
+        if self._registry.phase is not Phase.OPEN and not user_code.waiters():
+            raise MachineClosedError("The host is closed.")
+
+    # Recovering.
+
+    @on_host_loop
+    async def recover(self) -> list[str]:
+        """Finish the work that dead processes left, and return those conversations' ids.
+
+        With a dispatcher, this hands it every conversation that has work, and does not wait.
+        """
+        self._refuse_if_closing()
+        ids = await self.unfinished()
+        if dispatcher := self._resources.dispatcher:
+            for id in ids:
+                await dispatcher.dispatch(id)
+            return ids
+        recovered = await asyncio.gather(*map(self._recover, ids))
+        return [id for id, done in zip(ids, recovered, strict=True) if done]
+
+    async def unfinished(self, *, updated_before: float | None = None) -> list[str]:
+        """The ids of this agent's conversations that have a turn to run, here or elsewhere."""
+        query = replace(_UNFINISHED, updated_before=updated_before)
+        return [info.id async for info in self.archive.scan(query) if self._registry.is_ours(info)]
+
+    async def overdue(self, limit: int) -> list[str]:
+        """The ids of this agent's conversations, among the store's earliest deadlines, that are due."""
+        now = self._resources.clock.now()
+        infos = await self.store.deadlines(limit)
+        return [each.id for each in infos if (each.deadline or 0) < now and self._registry.is_ours(each)]
+
+    async def _recover(self, id: str) -> bool:
+        try:
+            session = await self._registry.open(id)
+            if not await self._resources.ownership.may_take(id, session.conversation.claimant):
+                return False
+            session.refuse_if_wrong_agent()
+            for message_id in session.conversation.unsettled:
+                await session.wait_for_reply(message_id)
+        except AgentError as error:  # One damaged conversation must not keep the rest from starting.
+            log(logging.ERROR, "recovery_failed", conversation_id=id, error=str(error))
+            return False
+        return True
+
+    # For a dispatcher.
+
+    @on_host_loop
+    async def run_turn(self, id: str, may_take: MayTake) -> float | None:
+        """Queue a deadline that has passed, and run one turn, if `may_take()` says so by then.
+
+        Return the seconds until the conversation has more work, or None if it has none ahead. If its
+        turn is already running here, this waits for that one.
+        """
+        session = await self._open(id)
+        conversation, scheduler = session.conversation, session.scheduler
+        await session.queue_deadline()
+        scheduler.run_one(may_take)
+        while task := scheduler.task:
+            done, _ = await asyncio.wait([task], timeout=_DEADLINE_LOOK)
+            if not done:
+                with suppress(StoreError):  # The turn waits for the store too, and must go on.
+                    await session.queue_deadline()
+        if session.delivery.tasks:
+            await asyncio.wait(session.delivery.tasks)
+        if session.is_closed:
+            return 0 if self._registry.phase is Phase.CLOSED else None
+        if fault := session.delivery.fault:
+            session.delivery.fault = None
+            raise fault
+        if conversation.state not in IDLE_STATES:
+            return 0 if session.may_start_turn() else None
+        deadline = conversation.visit.deadline if conversation.visit else None
+        if deadline is None or session.fit is not Fit.OURS:
+            return None
+        return max(0, deadline.at - session.clock.now())
+
+    # Closing.
 
     async def aclose(self, *, grace: float | None = None) -> None:
         """Take no more messages, finish those that were accepted, and close the store.
 
         What is unfinished after `grace` seconds stays in the store, for the next `recover()`.
         """
-        for worker in list(self._home.workers.values()):
-            worker.refuse_if_caller("aclose()")
-        self._closing = True
+        await self._loop.run(partial(self._close, grace), start=False)
+
+    async def _close(self, grace: float | None) -> None:
+        for session in list(self._registry.sessions.values()):
+            session.refuse_if_caller("aclose()")
         try:
             with anyio.move_on_after(grace):
-                await self._home.close(cancel=False)
+                await self._registry.close(cancel=False)
         finally:
-            self._unwatch()
-            self._feed.close()
             self._recent.clear()
             with anyio.CancelScope(shield=True):
                 await self.store.aclose()
 
+    @on_host_loop
     async def __aenter__(self) -> Self:
-        await self._start()
+        self._refuse_if_closing()
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         await self.aclose(grace=None if kind is None or issubclass(kind, Exception) else 0)

@@ -5,19 +5,22 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, get_args
+from typing import Any, TypeAlias, TypedDict, TypeVar, cast, get_args
 
-from pydantic_core import to_json
+from pydantic_core import ValidationError, to_json
 
 from agent_fsm.agents.hooks import Hooks
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError, StoreError
-from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, well_formed
+from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, is_storable_name, well_formed
 from agent_fsm.core.transcript import history_fault
-from agent_fsm.core.workflow.data import read_back
-from agent_fsm.runtime.ids import new_call_id, new_id
+from agent_fsm.core.workflow.data import describe, read_back
+from agent_fsm.ids import new_call_id, new_id
 from agent_fsm.stores import codec
+from agent_fsm.turn import user_code
+from agent_fsm.agents.tools import Tool
 
+E = TypeVar("E", bound=ev.Event)
 Image: TypeAlias = str | os.PathLike[str] | bytes
 
 MAX_MESSAGE_CHARS = 16 * 2**20
@@ -49,7 +52,7 @@ class MessageOptions(TypedDict, total=False):
 
 
 def check_id(id: object, what: str, limit: int = MAX_ID_CHARS) -> str:
-    if not isinstance(id, str) or not 0 < len(id) <= limit or "\0" in id or well_formed(id) != id:
+    if not is_storable_name(id) or not 0 < len(id) <= limit:
         raise InputError(f"A {what} id must be text of 1 to {limit} characters, with no NUL or lone surrogate.")
     return id
 
@@ -71,7 +74,7 @@ def as_json(value: object, what: str) -> dict[str, Any]:
 
 
 def build_message(
-    text: str, options: MessageOptions, *, when_busy: ev.WhenBusy | None, holder: str | None
+    id: str, text: str, options: MessageOptions, *, when_busy: ev.WhenBusy | None, holder: str | None
 ) -> ev.MessageAccepted:
     if not isinstance(text, str):
         raise InputError(f"A message must be text, not {type(text).__name__}.")
@@ -89,8 +92,8 @@ def build_message(
     images, metadata = options.get("images"), options.get("metadata")
     if not isinstance(images, list | tuple | None):
         raise InputError("images is a list: write images=[...] even for one.")
-    return ev.MessageAccepted(
-        message_id=message_id(options.get("message_id")),
+    message = ev.MessageAccepted(
+        message_id=id,
         text=well_formed(text),
         images=tuple(map(_image_url, images)) if images else None,
         metadata=as_json(metadata, "metadata") if metadata else None,
@@ -98,6 +101,28 @@ def build_message(
         overrides=_overrides(options) if options else None,
         holder=holder,
     )
+    return _as_read_back(message, "The message's options") if message.overrides else message
+
+
+def _as_read_back(event: E, what: str) -> E:
+    """An event as a store will return it. One that can't be read would close its conversation for good."""
+    try:
+        (read,) = codec.decode([codec.encode(event)], what)
+    except (StoreError, ValueError) as error:
+        raise InputError(f"{what} can't be stored: {error}") from error
+    return cast(E, read)
+
+
+def check_arguments(tool: Tool[..., Any] | None, arguments: dict[str, Any]) -> None:
+    """Validate the arguments that an approval gives, if the tool is known by now."""
+    if tool is None:
+        return
+    try:
+        tool.signature.parse(to_json(arguments).decode())
+    except ValidationError as error:
+        raise InputError(f"The arguments do not fit the tool '{tool.name}'. {describe(error)}") from error
+    except Exception as error:
+        raise InputError(str(user_code.blame("Validating the arguments", error))) from error
 
 
 def _overrides(options: MessageOptions) -> ev.Overrides | None:
@@ -155,11 +180,7 @@ def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.Event:
             messages[index], ids = replace(message, tool_calls=calls), [call.id for call in reversed(calls)]
         elif message.role == "tool":
             messages[index] = replace(message, call_id=ids.pop())
-    try:  # What can't be read back would close the conversation for good.
-        (imported,) = codec.decode([codec.encode(ev.HistoryImported(tuple(messages)))], "The history")
-    except (StoreError, ValueError) as error:
-        raise InputError(f"The history can't be stored: {error}") from error
-    return imported
+    return _as_read_back(ev.HistoryImported(tuple(messages)), "The history")
 
 
 def _from_chat(item: Mapping[str, Any], names: Mapping[str, str]) -> Message:

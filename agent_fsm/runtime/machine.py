@@ -1,51 +1,55 @@
 """ChatAgentStateMachine: one conversation, as the application sees it."""
 
 import asyncio
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack
 
 import anyio
-from pydantic_core import ValidationError, to_json
+from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from agent_fsm.agents.agent import Agent, check_agent
+from agent_fsm.agents.hooks import as_hooks
 from agent_fsm.agents.reply import Reply
-from agent_fsm.agents.roles import as_hooks
+from agent_fsm.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
+from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, IllegalTransitionError, InputError
 from agent_fsm.core.lifecycle import LIFECYCLE, AgentState
 from agent_fsm.core.messages import Message, Usage, well_formed
-from agent_fsm.core.workflow.data import describe
-from agent_fsm.core.workflow.definition import Transition
-from agent_fsm.runtime import flow, inputs, user_code
-from agent_fsm.runtime.clock import SYSTEM_CLOCK, Clock
-from agent_fsm.runtime.home import Home
-from agent_fsm.runtime.ids import new_id
+from agent_fsm.core.workflow.parts import Transition
+from agent_fsm.core.workflow.position import Position, parse_payload
+from agent_fsm.ids import new_id
+from agent_fsm.runtime import closing, inputs
+from agent_fsm.runtime.assignment import Fit
+from agent_fsm.runtime.delivery import Sender
 from agent_fsm.runtime.inputs import MessageOptions
-from agent_fsm.runtime.moves import Position, parse_payload
+from agent_fsm.runtime.loop import on_host_loop
+from agent_fsm.runtime.registry import Registry
+from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.subscriptions import Subscription
-from agent_fsm.runtime.tickets import Ticket, TurnStream
-from agent_fsm.runtime.worker import Worker
+from agent_fsm.runtime.tickets import Ticket, TurnStream, wait_for_reply, wait_or_withdraw
 from agent_fsm.stores.memory import MemoryStore
 
 if TYPE_CHECKING:
     from agent_fsm.diagram import Diagram
 
 Output = TypeVar("Output", default=None)
+T = TypeVar("T")
 
 
 class ChatAgentStateMachine(Generic[Output]):
     """Handles an agent's messages one at a time, in order, and tells subscribers of every move.
 
-    Made directly, it keeps its conversation in memory; `AgentHost.open` gives one that is stored. It runs a
-    task only while it has work. `history` is an existing conversation to go on from.
+    Made directly, it keeps its conversation in memory; `AgentHost.open` gives one that is stored.
+    It runs a task only while it has work. `history` is an existing conversation to go on from.
     """
 
-    _alone = True
+    _own_registry: Registry | None = None
+    """A machine that no host opened is its own host."""
 
     def __init__(
         self,
@@ -55,77 +59,100 @@ class ChatAgentStateMachine(Generic[Output]):
         max_queue: int = 1000,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        store, id = MemoryStore(), new_id()
-        home = Home(agent, store, store.ownership(), clock, max_queue)
-        self._worker = home.workers[id] = Worker(id, home)
+        store = MemoryStore()
+        self._own_registry = Registry(agent, store, clock=clock, max_queue=max_queue, private=True)
+        self._attach(self._own_registry.session(new_id()))
         if history:
-            imported = inputs.build_history(history)
-            ev.stamp(imported, 1, clock.now())
-            store.add(id, [imported])
-            self._worker.conversation.apply(imported)
+            batch = Batch(self._conversation, clock.now())
+            batch.add([inputs.build_history(history)])
+            store.add(self.id, batch.events)
+            self._conversation.apply(batch.events[0])
+
+    def _attach(self, session: Session) -> None:
+        self._session = session
+        self._conversation = session.conversation
+        self._loop = session.resources.loop
 
     @classmethod
-    def _of(cls, worker: Worker) -> "ChatAgentStateMachine[Any]":
-        if worker.facade is None:
-            worker.facade = machine = cls.__new__(cls)
-            machine._worker, machine._alone = worker, False
-        return worker.facade  # type: ignore[no-any-return]
+    def for_session(cls, session: Session) -> "ChatAgentStateMachine[Any]":
+        """The one machine of a host's session. Applications call `AgentHost.open`."""
+        if session.machine is None:
+            machine = session.machine = cls.__new__(cls)
+            machine._attach(session)
+        return session.machine  # type: ignore[no-any-return]
 
     # Sending.
 
+    @on_host_loop
     async def process_message(self, text: str, **options: Unpack[MessageOptions]) -> Reply[Output]:
-        """Send a message and wait for its reply. Cancelling this call cancels that message and no other."""
-        self._worker.refuse_if_caller("process_message()")
-        return await (await self.submit(text, **options))._reply_or_cancel()
+        """Send a message and wait for its reply. Cancelling this call cancels that message alone."""
+        self._session.refuse_if_caller("process_message()")
+        id = inputs.message_id(options.get("message_id"))
+        return await wait_or_withdraw(self._session, id, await self._send(id, text, options))
 
     def ask(self, text: str, **options: Unpack[MessageOptions]) -> Reply[Output]:
-        """`process_message` for scripts: it blocks, on an event loop of its own."""
-        if asyncio._get_running_loop():
-            raise ConfigurationError("ask() would block the running event loop. Use `await process_message(...)`.")
-        with vars(self).setdefault("_asking", threading.Lock()):  # A machine is on one loop at a time.
-            return asyncio.run(self.process_message(text, **options))
+        """`process_message` for sync code. It blocks, and any thread may call it."""
+        return self.run_sync(self.process_message(text, **options))
 
+    def run_sync(self, call: Awaitable[T]) -> T:
+        """Make any other call from sync code, as in `machine.run_sync(machine.approve(id))`."""
+        return self._loop.block_on(call)
+
+    @on_host_loop
     async def submit(self, text: str, **options: Unpack[MessageOptions]) -> Ticket[Output]:
         """Send a message, and return as soon as it has been accepted."""
-        worker, hooks = self._worker, as_hooks(options.get("hooks") or ())
-        holder = await worker.home.ownership.name() if hooks else None
-        when_busy = self._position().state.when_busy if self.agent.workflow else None
-        message = inputs.build_message(text, options, when_busy=when_busy, holder=holder)
-        return Ticket(worker, message.message_id, await worker.send(message, hooks, self._refuse_if_finished))
+        id = inputs.message_id(options.get("message_id"))
+        return Ticket(self._session, id, await self._send(id, text, options))
 
     def stream(self, text: str, **options: Unpack[MessageOptions]) -> TurnStream[Output]:
         """Send a message on entering `async with`, and iterate over its events, with token deltas."""
-        id = options["message_id"] = inputs.message_id(options.get("message_id"))
-        return TurnStream(self._worker, id, partial(self.submit, text, **options))
+        id = inputs.message_id(options.get("message_id"))
+        return TurnStream(self._session, id, partial(self._send, id, text, options))
 
+    async def _send(self, id: str, text: str, options: MessageOptions) -> Sender | None:
+        session = self._session
+        hooks = as_hooks(options.get("hooks") or ())
+        if hooks and session.is_dispatched:
+            raise InputError("A message's hooks can't travel to a worker. Give them to the Agent.")
+        holder = await session.resources.ownership.name() if hooks else None
+        has_workflow = self.agent.workflow and session.fit is Fit.OURS
+        when_busy = self._position().state.when_busy if has_workflow else None
+        message = inputs.build_message(id, text, options, when_busy=when_busy, holder=holder)
+        return await session.send(message, hooks, self._check_workflow_takes_input)
+
+    @on_host_loop
     async def import_history(self, history: Iterable[Message | Mapping[str, Any]]) -> None:
         """Begin a new stored conversation with an existing history."""
         imported = inputs.build_history(history)
 
         def if_empty(conversation: Conversation) -> list[ev.Event]:
             if conversation.seq:
-                raise InputError(f"Conversation {self.id!r} has already begun, so it can't be given a history.")
+                raise InputError(
+                    f"Conversation {self.id!r} has already begun, so it can't be given a history."
+                )
             return [imported]
 
-        await self._worker.input(if_empty)
+        await self._session.append_input(if_empty)
 
+    @on_host_loop
     async def cancel(self, reason: str = "Cancelled.") -> bool:
-        """End the current turn and leave the queue alone. With nothing to cancel, do nothing and return False."""
-        return await self._worker.cancel(None, reason)
+        """End the current turn and leave the queue alone. With nothing to cancel, return False."""
+        return await self._session.cancel(None, reason)
 
+    @on_host_loop
     async def wait_until_idle(self) -> None:
         """Wait until the queue has drained, or the turn has paused for approval."""
-        await self._worker.wait_until_idle()
+        await self._session.wait_until_idle()
 
     # Approvals.
 
     @property
     def pending_approvals(self) -> tuple[ev.Approval, ...]:
-        turn = self._worker.conversation.turn
+        turn = self._conversation.turn
         return tuple(turn.pending_approvals) if turn else ()
 
     async def approve(self, id: str, *, arguments: Mapping[str, Any] | None = None) -> Reply[Output]:
-        """Let a call run, with other arguments if they are given. The turn goes on once no call is left waiting."""
+        """Let a call run, with other arguments if given. The turn goes on once no call is waiting."""
         edited = None if arguments is None else inputs.as_json(arguments, "arguments")
         return await self._decide(id, True, None, edited)
 
@@ -133,35 +160,30 @@ class ChatAgentStateMachine(Generic[Output]):
         """Refuse a call. The model is told the reason."""
         return await self._decide(id, False, well_formed(str(reason)) or None, None)
 
+    @on_host_loop
     async def _decide(self, id: str, approved: bool, reason: str | None, arguments: Any) -> Reply[Output]:
-        worker, turn_id = self._worker, ""
-        worker.refuse_if_caller("A decision")
+        session, turn_id = self._session, ""
+        session.refuse_if_caller("A decision")
         if not isinstance(id, str):
-            raise InputError(f"A decision takes an approval's id, such as approval.id, not a {type(id).__name__}.")
+            raise InputError(
+                f"A decision takes an approval's id, such as approval.id, not a {type(id).__name__}."
+            )
 
         def decide(conversation: Conversation) -> list[ev.Event]:
             nonlocal turn_id
-            worker.refuse_if_closing()
-            turn_id = conversation.turn.id if conversation.turn else ""
-            events = decisions.decide(
-                conversation, [ev.ApprovalDecided(id, approved, reason, arguments, message_id=turn_id)]
-            )
-            if arguments is not None and conversation.turn and (call := conversation.turn.calls.get(id)):
-                self._check_arguments(call.call.name, arguments)
+            session.refuse_if_closing()
+            session.refuse_if_wrong_agent()
+            turn = conversation.turn
+            turn_id = turn.id if turn else ""
+            decision = ev.ApprovalDecided(id, approved, reason, arguments, message_id=turn_id)
+            events = decisions.decide(conversation, [decision])
+            if arguments is not None and turn and id in turn.calls:
+                tools = self.agent.roles.in_state(conversation.workflow_state).tools
+                inputs.check_arguments(tools.by_name.get(turn.calls[id].call.name), arguments)
             return events
 
-        await worker.input(decide)
-        return await Ticket(worker, turn_id, worker.drain.sent.get(turn_id))
-
-    def _check_arguments(self, name: str, arguments: Any) -> None:
-        visit = self._worker.conversation.visit
-        if tool := self.agent._role(visit.state if visit else None).tools.by_name.get(name):
-            try:
-                tool.signature.parse(to_json(arguments).decode())
-            except ValidationError as error:
-                raise InputError(f"The arguments do not fit the tool '{name}'. {describe(error)}") from error
-            except Exception as error:
-                raise InputError(str(user_code.blame("Validating the arguments", error))) from error
+        await session.append_input(decide)
+        return await wait_for_reply(session, turn_id, session.delivery.senders.get(turn_id))
 
     # The workflow.
 
@@ -182,21 +204,23 @@ class ChatAgentStateMachine(Generic[Output]):
         position = self._position()
         return [move for taker in ([by] if by else ["app", "model"]) for move in position.legal(taker)]
 
+    @on_host_loop
     async def fire(self, trigger: str, payload: object = None, *, message_id: str | None = None) -> Reply[Output]:
         """Take one of the application's transitions, between steps if a turn is running, and wait for what follows."""
-        move = ev.Move(trigger, None if payload is None else inputs.as_json(payload, "payload"))
+        move = ev.MoveRequest(trigger, None if payload is None else inputs.as_json(payload, "payload"))
 
-        def vet() -> None:
-            self._refuse_if_finished()
+        def check() -> None:
+            self._check_workflow_takes_input()
             transition = self._position().choose(trigger, "app")
             if move.payload and transition.payload is None:
                 raise InputError(f"The transition '{trigger}' takes no payload.")
             parse_payload(transition, to_json(move.payload or {}))
 
         return await self._request(
-            ev.MessageAccepted(message_id=inputs.message_id(message_id), move=move, when_busy="steer"), vet
+            ev.MessageAccepted(message_id=inputs.message_id(message_id), move=move, when_busy="steer"), check
         )
 
+    @on_host_loop
     async def start(self, *, redo: bool = False, message_id: str | None = None) -> Reply[Output]:
         """Run the workflow from where it stands, with no message, until it ends or waits for someone.
 
@@ -206,67 +230,71 @@ class ChatAgentStateMachine(Generic[Output]):
         message = ev.MessageAccepted(message_id=inputs.message_id(message_id), overrides=overrides)
         return await self._request(message, self._position)
 
-    async def _request(self, message: ev.MessageAccepted, vet: Callable[[], object]) -> Reply[Output]:
-        self._worker.refuse_if_caller("A move")
-        ticket: Ticket[Output] = Ticket(self._worker, message.message_id, await self._worker.send(message, (), vet))
-        return await ticket._reply_or_cancel()
+    async def _request(self, message: ev.MessageAccepted, check: Callable[[], object]) -> Reply[Output]:
+        self._session.refuse_if_caller("A move")
+        sender = await self._session.send(message, check=check)
+        return await wait_or_withdraw(self._session, message.message_id, sender)
 
     def _position(self) -> Position:
-        if (workflow := self.agent.workflow) is None:
+        workflow = self.agent.workflow
+        if workflow is None:
             raise IllegalTransitionError("The agent has no workflow. Give it one: Agent(..., workflow=Workflow(...)).")
-        return Position(workflow, self._worker.conversation)
+        return Position(workflow, self._conversation)
 
-    def _refuse_if_finished(self) -> None:
-        if self.agent.workflow and (state := self._position().state).final:
-            raise flow.finished(state)
+    def _check_workflow_takes_input(self) -> None:
+        self.agent.roles.in_state(self._conversation.workflow_state)
+        if self.agent.workflow and self._position().state.final:
+            raise self._position().finished_error()
 
     # Watching.
 
     @property
     def id(self) -> str:
-        return self._worker.id
+        return self._session.id
 
     @property
     def agent(self) -> Agent[Output]:
         """Set this to swap the agent, or its tools, from the next step on."""
-        return self._worker.agent
+        return self._session.agent
 
     @agent.setter
     def agent(self, agent: Agent[Output]) -> None:
-        self._worker.own_agent = check_agent(agent)
-        self._worker.pin()
+        if self._session.is_dispatched:
+            raise ConfigurationError("Turns run on workers, with their agent. Change it there.")
+        self._session.swapped_agent = check_agent(agent)
+        self._session.update_pin()
 
     @property
     def current_state(self) -> AgentState:
-        return AgentState.CLOSED if self._worker.shutdown else self._worker.conversation.state
+        return AgentState.CLOSED if self._session.publisher.shutdown else self._conversation.state
 
     @property
     def queue_size(self) -> int:
         """How many messages wait, not counting the one that is being handled."""
-        return len(self._worker.conversation.queue.waiting)
+        return len(self._conversation.queue.waiting)
 
     @property
     def history(self) -> tuple[Message, ...]:
         """Everything that has been said, whatever the memory policy shows the model."""
-        return tuple(self._worker.conversation.transcript.messages)
+        return tuple(self._conversation.transcript.messages)
 
     @property
     def state_history(self) -> tuple[ev.StateChanged, ...]:
         """Every move so far, on both charts."""
-        shutdown = self._worker.shutdown
-        return (*self._worker.conversation.changes, *([shutdown] if shutdown else []))
+        shutdown = self._session.publisher.shutdown
+        return (*self._conversation.changes, *([shutdown] if shutdown else []))
 
     @property
     def usage(self) -> Usage:
         """The sum over the whole conversation."""
-        return self._worker.conversation.usage
+        return self._conversation.usage
 
     def set_response_callback(self, callback: Callable[[Reply[Output]], object] | None) -> None:
         """Have a sync or async function called with each answer, before its sender gets it. Its errors are logged."""
         if not (callback is None or callable(callback)):
             raise ConfigurationError(f"The response callback must be a function, not {callback!r}.")
-        self._worker.callback = callback
-        self._worker.pin()
+        self._session.delivery.callback = callback
+        self._session.update_pin()
 
     def subscribe(self, after: int | None = None, *, deltas: bool = False) -> Subscription[ev.Event]:
         """Every event from now on, or from after a sequence number, until the machine is closed."""
@@ -279,13 +307,22 @@ class ChatAgentStateMachine(Generic[Output]):
     def _subscribe(
         self, wants: Callable[[ev.Event], bool] | None, after: int | None, deltas: bool
     ) -> Subscription[Any]:
-        worker, seq = self._worker, self._worker.conversation.seq
+        session, seq = self._session, self._conversation.seq
         if after is not None and not (isinstance(after, int) and 0 <= after <= seq):
-            raise InputError(f"Can't subscribe after event {after!r}: this conversation's events are 1 to {seq}.")
-        subscription: Subscription[Any] = Subscription(worker.home.store, wants, deltas=deltas, keeps=worker)
-        if after is not None and after < seq:
-            subscription._owe(worker.id, after + 1, seq)
-        worker.feed.add(subscription)
+            raise InputError(
+                f"Can't subscribe after event {after!r}: this conversation's events are 1 to {seq}."
+            )
+        first = (seq if after is None else after) + 1
+        subscription: Subscription[Any] = Subscription(
+            session.resources.store, self._loop, wants, deltas=deltas, publisher=session
+        )
+
+        def attach() -> None:
+            if first <= session.conversation.seq:
+                subscription.read_from_store(session.id, first, session.conversation.seq)
+            session.publisher.feed.add(subscription)
+
+        self._loop.call_soon(attach)
         return subscription
 
     def diagram(self, chart: Literal["lifecycle", "workflow"] | None = None) -> "Diagram":
@@ -302,16 +339,19 @@ class ChatAgentStateMachine(Generic[Output]):
 
     async def aclose(self, *, cancel: bool = False) -> None:
         """Take no more messages, finish or cancel those that were accepted, and end the subscriptions."""
-        worker = self._worker
-        worker.refuse_if_caller("aclose()")
+        await self._loop.run(partial(self._close, cancel), start=False)
+
+    async def _close(self, cancel: bool) -> None:
+        session, registry = self._session, self._own_registry
+        session.refuse_if_caller("aclose()")
         try:
-            await (worker.finish if self._alone else worker.close)(cancel=cancel)
+            await (closing.drain if registry else closing.close)(session, cancel=cancel)
         except asyncio.CancelledError:
             cancel = True  # Nobody could resume what a lone machine leaves.
             raise
         finally:
             with anyio.CancelScope(shield=True):
-                await (worker.home.close(cancel=cancel) if self._alone else worker.release())
+                await (registry.close(cancel=cancel) if registry else closing.release_claims(session))
 
     async def __aenter__(self) -> Self:
         return self

@@ -9,6 +9,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from agent_fsm.core.errors import UnknownConversationError
 from agent_fsm.core.events import Delta, Event
+from agent_fsm.runtime.loop import HostLoop
+from agent_fsm.runtime.waiters import resolve
 from agent_fsm.stores.base import Store
 
 T = TypeVar("T")
@@ -20,33 +22,59 @@ _BUFFERED = 512
 class Subscription(Generic[T]):
     """An async iterator for one reader. It needs no closing: dropping it unsubscribes."""
 
-    def __init__(self, store: Store, wants: Callable[[Event], bool] | None, *, deltas: bool, keeps: object = None):
-        self._store, self._wants, self._deltas = store, wants, deltas
-        self._keeps = keeps  # What publishes to this reader must stay in memory for as long as the reader does.
+    def __init__(
+        self,
+        store: Store,
+        loop: HostLoop,
+        wants: Callable[[Event], bool] | None,
+        *,
+        deltas: bool,
+        publisher: object = None,
+    ) -> None:
+        self._store = store
+        self._loop = loop
+        self._wants = wants
+        self.wants_deltas = deltas
+        self._publisher = publisher  # It must stay in memory for as long as its reader does.
+        self._taken: list[T] = []
+        """The next item, on its way from the host's loop. It is kept if the reader is cancelled."""
         self._buffer: deque[tuple[str, Event, list[str] | None]] = deque()
         self._behind: dict[str, range] = {}
         """For each conversation, the sequence numbers that come after the buffer and must be read from the store."""
         self._missed: dict[str, tuple[str | None, int]] = {}
         """For each conversation, an attempt that has lost a delta. The rest would be text with a hole in it."""
-        self._farewell: tuple[str, Event] | None = None
+        self._last: tuple[str, Event] | None = None
         self._deleted: set[str] = set()
-        self._ended = False
+        self.is_ended = False
         self._waiter: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
+        if not self._taken:
+            if self._buffer and self._loop.is_current():
+                return await self._next()
+            await self._loop.run(self._take, start=not self.is_ended)
+        return self._taken.pop(0)
+
+    async def _take(self) -> None:
+        self._taken.append(await self._next())
+
+    async def _next(self) -> T:
         if not self._buffer:
             await self._fill()
         return self._pop()[1]  # type: ignore[return-value]
 
     async def aclose(self) -> None:
         """End the iteration now."""
+        self._loop.call_soon(self._discard)
+
+    def _discard(self) -> None:
+        self._taken.clear()
         self._buffer.clear()
         self._behind.clear()
-        self._farewell = None
-        self._end()
+        self.end()
 
     def _pop(self) -> tuple[str, Event]:
         id, event, pieces = self._buffer.popleft()
@@ -56,32 +84,38 @@ class Subscription(Generic[T]):
         while not self._buffer:
             if self._behind:
                 await self._page(next(iter(self._behind)))
-            elif self._farewell:
-                self._keep(self._farewell[0], [self._farewell[1]])
-                self._farewell = None
+            elif self._last:
+                self._keep(self._last[0], [self._last[1]])
+                self._last = None
             elif self._is_over():
                 raise StopAsyncIteration
-            elif self._waiter and not self._waiter.done():
-                await asyncio.shield(self._waiter)
             else:
-                self._waiter = asyncio.get_running_loop().create_future()
-                await self._waiter
+                await self._wait()
+
+    async def _wait(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._waiter and not self._waiter.done() and self._waiter.get_loop() is loop:
+            await asyncio.shield(self._waiter)  # Another task is reading too.
+        else:
+            self._waiter = loop.create_future()
+            await self._waiter
 
     def _is_over(self) -> bool:
-        return self._ended
+        return self.is_ended
 
-    def _lost(self, id: str) -> None:
+    def _on_deleted(self, id: str) -> None:
         raise UnknownConversationError(f"Conversation {id!r} was deleted before this subscriber had read it.")
 
     async def _page(self, id: str) -> None:
-        owed = self._behind[id]
-        events = await self._store.read(id, owed.start - 1, min(len(owed), _BUFFERED))
-        if (now := self._behind.get(id)) is None or now.start != owed.start:
+        unread = self._behind[id]
+        events = await self._store.read(id, unread.start - 1, min(len(unread), _BUFFERED))
+        now = self._behind.get(id)
+        if now is None or now.start != unread.start:
             return
         del self._behind[id]
         if not events or id in self._deleted:
             self._deleted.discard(id)
-            self._lost(id)
+            self._on_deleted(id)
             return
         if rest := now[len(events) :]:
             self._behind[id] = rest
@@ -91,18 +125,18 @@ class Subscription(Generic[T]):
         wants = self._wants
         self._buffer.extend([(id, event, None) for event in events if wants is None or wants(event)])
 
-    def _owe(self, id: str, first: int, last: int) -> None:
+    def read_from_store(self, id: str, first: int, last: int) -> None:
         self._behind[id] = range(self._behind[id].start if id in self._behind else first, last + 1)
 
-    def _push(self, id: str, events: Sequence[Event]) -> None:
+    def push(self, id: str, events: Sequence[Event]) -> None:
         if id in self._behind or len(self._buffer) + len(events) > _BUFFERED:
-            self._owe(id, events[0].seq, events[-1].seq)
+            self.read_from_store(id, events[0].seq, events[-1].seq)
         else:
             self._keep(id, events)
         if self._buffer or self._behind:
             self._wake()
 
-    def _push_delta(self, id: str, delta: Delta) -> None:
+    def push_delta(self, id: str, delta: Delta) -> None:
         buffer = self._buffer
         attempt = delta.message_id, delta.attempt
         if self._missed.get(id) == attempt or (self._wants and not self._wants(delta)):
@@ -129,13 +163,19 @@ class Subscription(Generic[T]):
         else:
             self._missed[id] = attempt
 
-    def _end(self) -> None:
-        self._ended = True
+    def forget(self, id: str) -> None:
+        if id in self._behind:
+            self._deleted.add(id)
+
+    def end(self, last: tuple[str, Event] | None = None) -> None:
+        """End the iteration once all that is stored has been read, and then `last`."""
+        self._last = last
+        self.is_ended = True
         self._wake()
 
     def _wake(self) -> None:
-        if (waiter := self._waiter) is not None and not waiter.done():
-            waiter.set_result(None)
+        if self._waiter:
+            resolve(self._waiter)
 
 
 class Feed:
@@ -149,36 +189,36 @@ class Feed:
 
     def add(self, subscription: Subscription[Any]) -> None:
         if self.closed:
-            subscription._end()
+            subscription.end()
         else:
             self._readers.append(weakref.ref(subscription))
 
     def readers(self) -> list[Subscription[Any]]:
         if not self._readers:
             return []
-        readers = [reader for ref in self._readers if (reader := ref()) is not None and not reader._ended]
+        alive = (ref() for ref in self._readers)
+        readers = [reader for reader in alive if reader is not None and not reader.is_ended]
         if len(readers) < len(self._readers):
             self._readers = [weakref.ref(reader) for reader in readers]
         return readers
 
     def publish(self, id: str, events: Sequence[Event]) -> None:
         for reader in self.readers():
-            reader._push(id, events)
+            reader.push(id, events)
 
     def publish_delta(self, id: str, delta: Delta) -> None:
         for ref in self._readers:
-            if (reader := ref()) is not None and reader._deltas and not reader._ended:
-                reader._push_delta(id, delta)
+            reader = ref()
+            if reader is not None and reader.wants_deltas and not reader.is_ended:
+                reader.push_delta(id, delta)
 
     def forget(self, id: str) -> None:
-        """A conversation has been deleted, so whatever the store has under its id is not what readers are owed."""
+        """A conversation has been deleted, so whatever the store has under its id is not what readers had left to read."""
         for reader in self.readers():
-            if id in reader._behind:
-                reader._deleted.add(id)
+            reader.forget(id)
 
-    def close(self, farewell: tuple[str, Event] | None = None) -> None:
-        """End each subscription once it has read what it is owed, and then `farewell`."""
+    def close(self, last: tuple[str, Event] | None = None) -> None:
+        """End each subscription once it has read all that is stored, and then `last`."""
         for reader in self.readers():
-            reader._farewell = farewell
-            reader._end()
+            reader.end(last)
         self.closed = True

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator
+from enum import Enum, auto
+from functools import partial
 from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
@@ -9,63 +11,86 @@ from typing_extensions import TypeVar
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError
-from agent_fsm.runtime.drain import Sent
+from agent_fsm.runtime.delivery import Sender
+from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.subscriptions import Subscription
-from agent_fsm.runtime.worker import Worker
+from agent_fsm.runtime.session import Session
 
 Output = TypeVar("Output", default=None, covariant=True)
 
 
 class Ticket(Generic[Output]):
-    """An accepted message. Await it, any number of times, for its Reply. Giving up the wait does not cancel it."""
+    """An accepted message. Await it, any number of times, for its Reply.
 
-    __slots__ = ("_sent", "_worker", "message_id")
+    Giving up the wait does not cancel the message.
+    """
 
-    def __init__(self, worker: Worker, message_id: str, sent: Sent | None) -> None:
-        self._worker, self._sent, self.message_id = worker, sent, message_id
+    __slots__ = ("_loop", "_sender", "_session", "message_id")
+
+    def __init__(self, session: Session, message_id: str, sender: Sender | None) -> None:
+        self.message_id = message_id
+        self._session = session
+        self._loop = session.resources.loop
+        self._sender = sender
 
     def __await__(self) -> Generator[Any, None, Reply[Output]]:
-        return self._reply().__await__()
+        wait = partial(wait_for_reply, self._session, self.message_id, self._sender)
+        return self._loop.run(wait).__await__()
 
-    async def _reply(self) -> Reply[Output]:
-        await self._worker.wait(self.message_id)
-        reply = self._worker.reply(self.message_id, self._sent)
-        if reply.error:
-            raise reply.error
-        if reply.status is ev.Status.PAUSED:
-            await asyncio.sleep(0)  # A caller that asks again and again must not keep the decision from coming.
-        return reply
-
+    @on_host_loop
     async def cancel(self, reason: str = "Cancelled.") -> bool:
-        """Withdraw the message, or end its turn, and wait for that. Say whether there was anything to cancel."""
-        return await self._worker.cancel(self.message_id, reason)
+        """Withdraw the message or end its turn, and wait. Say whether there was anything to cancel."""
+        return await self._session.cancel(self.message_id, reason)
 
-    async def _reply_or_cancel(self) -> Reply[Output]:
-        try:
-            return await self._reply()
-        except asyncio.CancelledError:
-            await self._abandon("The sender was cancelled.")
-            raise
 
-    async def _abandon(self, reason: str) -> None:
-        """The sender has gone. If it had only sent a known message again, that is not its to cancel."""
-        if self._sent:
-            await self._worker.withdraw(self.message_id, reason)
+async def wait_for_reply(session: Session, message_id: str, sender: Sender | None) -> Reply[Any]:
+    """A message's reply. If it failed or was cancelled, raise its error."""
+    await session.wait_for_reply(message_id)
+    reply = session.reply(message_id, sender)
+    if reply.error:
+        raise reply.error
+    if reply.status is ev.Status.PAUSED:
+        await asyncio.sleep(0)  # A caller that asks again and again must let the decision come.
+    return reply
+
+
+async def wait_or_withdraw(session: Session, message_id: str, sender: Sender | None) -> Reply[Any]:
+    """The same, for a caller whose own cancellation cancels the message, unless it only resent it."""
+    try:
+        return await wait_for_reply(session, message_id, sender)
+    except asyncio.CancelledError:
+        if sender:
+            await session.withdraw(message_id, "The sender was cancelled.")
+        raise
+
+
+class _Reading(Enum):
+    NOT_ENTERED = auto()
+    LOOKING = auto()
+    """It has yet to ask whether the message has a reply."""
+    WAITING = auto()
+    """It has none, and the session will say when that may have changed."""
 
 
 class TurnStream(Subscription[ev.Event], Generic[Output]):
-    """One message's events, with token deltas. Leaving the `async with` block early cancels the message.
+    """One message's events, with token deltas. Leaving the `async with` early cancels the message.
 
     The iteration ends when the message has a Reply, and raises if it failed.
     """
 
-    def __init__(self, worker: Worker, message_id: str, send: Callable[[], Awaitable[Ticket[Output]]]) -> None:
-        super().__init__(worker.home.store, _about({message_id}), deltas=True)
-        self._worker, self._message_id, self._send = worker, message_id, send
-        self._ticket: Ticket[Output] | None = None
+    def __init__(
+        self, session: Session, message_id: str, send: Callable[[], Awaitable[Sender | None]]
+    ) -> None:
+        resources = session.resources
+        super().__init__(resources.store, resources.loop, _about({message_id}), deltas=True)
+        self._session = session
+        self._message_id = message_id
+        self._send = send
+        self._sender: Sender | None = None
+        self._state = _Reading.NOT_ENTERED
         self._reply: Reply[Output] | None = None
-        self._said: list[str] = []
-        self._listening = False
+        self._text: list[str] = []
+        """The text that the reader has had of the current attempt."""
 
     @property
     def reply(self) -> Reply[Output]:
@@ -73,60 +98,61 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
             raise AgentError("The stream has no reply yet. Read it to its end first.")
         return self._reply
 
+    @on_host_loop
     async def __aenter__(self) -> Self:
-        worker, turn = self._worker, self._worker.conversation.turn
-        worker.refuse_if_caller("stream()")
-        if turn and worker.conversation.knows(self._message_id):  # It is being sent again, perhaps in mid reply.
-            self._missed[worker.id] = turn.id, turn.attempts.made + 1
-        self._worker.feed.add(self)
-        self._ticket = await self._send()
-        worker.prepare_to_wait("stream()")
+        session, turn = self._session, self._session.conversation.turn
+        session.refuse_if_caller("stream()")
+        if turn and session.conversation.knows(self._message_id):  # Resent, perhaps in mid reply.
+            self._missed[session.id] = turn.id, turn.attempts.made + 1
+        session.publisher.feed.add(self)
+        self._sender = await self._send()
+        self._state = _Reading.LOOKING
+        session.prepare_to_wait("stream()")
         return self
 
+    @on_host_loop
     async def __aexit__(self, *_: object) -> None:
-        self._end()
-        if self._reply is None and self._ticket:
-            await self._ticket._abandon("The sender stopped reading the stream.")
+        self.end()
+        if self._reply is None and self._sender:
+            await self._session.withdraw(self._message_id, "The sender stopped reading the stream.")
 
-    async def __anext__(self) -> ev.Event:
-        if self._ticket is None:
+    async def _next(self) -> ev.Event:
+        if self._state is _Reading.NOT_ENTERED:
             raise AgentError("Enter the stream first: async with machine.stream(text) as events.")
         try:
             if not self._buffer:
                 await self._fill()
         except StopAsyncIteration:
-            self._reply = await self._ticket
+            self._reply = await wait_for_reply(self._session, self._message_id, self._sender)
             raise
         event = self._buffer[0][1]
-        if type(event) is ev.TextDelta:
-            event = self._pop()[1]
-            assert isinstance(event, ev.TextDelta)
-            self._said.append(event.text)
-            return event
         if type(event) is ev.ModelResponded:
-            # Deltas may have been skipped, or left in another process. This reader still gets all of the text.
-            said, text = "".join(self._said), event.message.text
-            if len(text) > len(said) and text.startswith(said):
-                self._said = [text]
-                return ev.TextDelta(text[len(said) :], event.attempt, message_id=event.message_id)
-        if type(event) in (ev.ModelResponded, ev.ModelFailed, ev.TurnResumed):
-            self._said = []
-        return self._pop()[1]
+            # Deltas may have been skipped, or left in another process. The reader still gets it all.
+            had, text = "".join(self._text), event.message.text
+            if len(text) > len(had) and text.startswith(had):
+                self._text = [text]
+                return ev.TextDelta(text[len(had) :], event.attempt, message_id=event.message_id)
+        event = self._pop()[1]
+        if type(event) is ev.TextDelta:
+            self._text.append(event.text)
+        elif type(event) in (ev.ModelResponded, ev.ModelFailed, ev.TurnResumed):
+            self._text = []
+        return event
 
     def _is_over(self) -> bool:
-        if self._ended or self._listening:
-            return self._ended
+        if self.is_ended or self._state is _Reading.WAITING:
+            return self.is_ended
         try:
-            if self._worker.has_reply(self._message_id):
+            if self._session.has_reply(self._message_id):
                 return True
         except AgentError:
             return True  # Asking for the reply raises it again.
-        self._listening = True
-        self._worker.signals.listen(self._message_id, self._look_again)
+        self._state = _Reading.WAITING
+        self._session.delivery.waiters.add(self._message_id, self._look_again)
         return False
 
     def _look_again(self) -> None:
-        self._listening = False
+        self._state = _Reading.LOOKING
         self._wake()
 
 

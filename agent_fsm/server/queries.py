@@ -15,7 +15,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure, InputError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.workflow.definition import Workflow
-from agent_fsm.runtime.moves import Position
+from agent_fsm.core.workflow.position import Position
 from agent_fsm.server import wire
 from agent_fsm.server.charts import Standing, standings
 from agent_fsm.server.replays import Replays

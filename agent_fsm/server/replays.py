@@ -6,7 +6,6 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.chart import Edge
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import InputError, UnknownConversationError
-from agent_fsm.runtime.journal import fold
 from agent_fsm.stores.base import Store
 from agent_fsm.stores.reading import PAGE, read_on
 
@@ -42,7 +41,7 @@ class Replay:
         conversation, self._conversation = self._conversation, Conversation()  # A fold that fails is not kept.
         if seq is not None and seq < conversation.seq:
             conversation = Conversation()
-        fold(conversation, self.events[conversation.seq : seq], f"Conversation {self.id!r}")
+        conversation.apply_stored(self.events[conversation.seq : seq], f"Conversation {self.id!r}")
         self._conversation = conversation
         return conversation
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
-from agent_fsm.runtime.clock import Clock
+from agent_fsm.clock import Clock
 
 
 class FakeClock(Clock):

@@ -169,7 +169,7 @@ class _Trial(MemoryStore):
             return
         for unused in self._replies.keys() - self._asked - {_SECOND_MESSAGE}:
             yield f"The model was never asked {unused!r}, which has replies.{suggestion(unused, self._asked)}"
-        known = {name for role in agent._roles.values() for name in role.tools.by_name}
+        known = {name for role in XX}
         for result in (message for message in self._machine.history if message.role == "tool" and message.is_error):
             unknown = result.text.startswith("There is no tool") and result.name not in known
             if unknown or result.text.startswith("Not run: the arguments are not valid"):
@@ -236,7 +236,7 @@ def _details(event: ev.Event) -> Iterator[object]:
             yield event.approval.name
         case ev.ApprovalDecided():
             yield "approved" if event.approved else f"denied: {event.reason}"
-        case ev.MessageAccepted(move=ev.Move(trigger=trigger)) | ev.DeadlineSet(trigger=trigger):
+        case ev.MessageAccepted(move=ev.MoveRequest(trigger=trigger)) | ev.DeadlineSet(trigger=trigger):
             yield trigger
         case _:
             for name in ("status", "state", "action", "name", "arguments", "text", "patch", "reason", "error"):

@@ -4,16 +4,16 @@ import inspect
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
+from agent_fsm.core.chart import Chart
 from agent_fsm.core.errors import ChartError
 from agent_fsm.core.events import WhenBusy
-
-if TYPE_CHECKING:
-    from agent_fsm.core.workflow.definition import State, Transition, Workflow
+from agent_fsm.core.messages import is_storable_name
+from agent_fsm.core.workflow.parts import State, Transition
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _SHOWN = 20
@@ -34,12 +34,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
 
 
-def parts(states: "Sequence[State]", transitions: "Sequence[Transition]", data: Any) -> Iterator[str]:
+def parts(states: Sequence[State], transitions: Sequence[Transition], data: Any) -> Iterator[str]:
     """Faults in one state, one transition or the data model, taken alone."""
-    if not states or not all(hasattr(state, "on_enter") for state in states):
+    if not states or not all(isinstance(state, State) for state in states):
         yield "A workflow needs a list of at least one State, such as [State('Start')]."
         return
-    if not all(hasattr(transition, "takers") for transition in transitions):
+    if not all(isinstance(transition, Transition) for transition in transitions):
         yield "Each of a workflow's transitions must be a Transition, such as Transition('go', 'Start', 'End')."
         return
     if data is not None and not _is_model(data):
@@ -51,7 +51,7 @@ def parts(states: "Sequence[State]", transitions: "Sequence[Transition]", data: 
     for name in (name for name, count in Counter(state.name for state in states).items() if count > 1):
         yield f"The state '{name}' is defined more than once."
     for state in states:
-        if not state.name or not isinstance(state.name, str) or state.name == "*":
+        if not state.name or not is_storable_name(state.name) or state.name == "*":
             yield f"{state.name!r} can't be the name of a state."
         for fault in _state_faults(state):
             yield f"The state '{state.name}' {fault}."
@@ -62,7 +62,7 @@ def parts(states: "Sequence[State]", transitions: "Sequence[Transition]", data: 
             yield f"The transition '{transition.trigger}' {fault}."
 
 
-def _state_faults(state: "State") -> Iterator[str]:
+def _state_faults(state: State) -> Iterator[str]:
     if state.run and state.converses:
         yield "runs code in place of a model, so it can't also have a model's settings"
     if state.when_busy not in (None, *get_args(WhenBusy)):
@@ -91,9 +91,9 @@ def _takes_one(function: Any) -> bool:
     return True
 
 
-def _transition_faults(transition: "Transition", fields: Iterable[str]) -> Iterator[str]:
+def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterator[str]:
     sources = transition.source if isinstance(transition.source, list | tuple) else [transition.source]
-    if not sources or not all(isinstance(name, str) for name in (transition.trigger, *sources, transition.target)):
+    if not sources or not all(is_storable_name(name) for name in (transition.trigger, *sources, transition.target)):
         yield "needs a name, the name of a state or a list of them as its source, and one name as its target"
         return
     if transition.by not in (None, "model", "app", "auto", "failure"):
@@ -124,33 +124,31 @@ def _is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def names(workflow: "Workflow", arrows: "Sequence[tuple[str, Transition]]") -> Iterator[str]:
+def names(states: Mapping[str, State], arrows: Sequence[tuple[str, Transition]], renamed: Mapping[str, str]) -> Iterator[str]:
     """Names of states that don't exist."""
-    states = workflow.states
     for source, transition in arrows:
         for name in (name for name in (source, transition.target) if name not in states):
             yield f"The transition '{transition.trigger}' names the unknown state '{name}'.{suggestion(name, states)}"
-    for old, new in workflow.renamed.items():
+    for old, new in renamed.items():
         if old in states:
             yield f"The state '{old}' is renamed, but still exists."
         if new not in states:
             yield f"The state '{old}' is renamed to the unknown state '{new}'.{suggestion(new, states)}"
 
 
-def shape(workflow: "Workflow") -> Iterator[str]:
+def shape(chart: Chart, states: Mapping[str, State], exits_of: Mapping[str, Sequence[Transition]]) -> Iterator[str]:
     """States that can't be reached or left, and transitions that can't be taken."""
-    chart = workflow.chart
     reached = chart.paths([chart.initial])
-    for name, state in workflow.states.items():
-        exits = workflow.exits[name]
+    for name, state in states.items():
+        exits = exits_of[name]
         if name not in reached:
             yield f"The state '{name}' is unreachable: no path leads to it from '{chart.initial}'."
         if state.final and exits:
             yield f"The state '{name}' is final, but the transition '{exits[0].trigger}' leaves it."
-        if not state.final and len(workflow.states) > 1 and all(move.target == name for move in exits):
+        if not state.final and len(states) > 1 and all(transition.target == name for transition in exits):
             yield f"The state '{name}' is a dead end. Give it a transition to another state, or final=True."
-        for move in (move for move in exits if state.run and move.takers == ("model",)):
-            yield f"'{name}' runs code, so there is no model there to take '{move.trigger}'. Give it by='auto'."
+        for transition in (transition for transition in exits if state.run and transition.takers == ("model",)):
+            yield f"'{name}' runs code, so there is no model there to take '{transition.trigger}'. Give it by='auto'."
         for hidden, cause in _shadowed(state, exits):
             yield (
                 f"The transition '{hidden.trigger}' from '{name}' to '{hidden.target}' is shadowed: "
@@ -158,27 +156,27 @@ def shape(workflow: "Workflow") -> Iterator[str]:
             )
 
 
-def _shadowed(state: "State", exits: "Sequence[Transition]") -> "Iterator[tuple[Transition, Transition]]":
+def _shadowed(state: State, exits: Sequence[Transition]) -> Iterator[tuple[Transition, Transition]]:
     """Pair each transition that none of its takers can ever take with one that stands in its way."""
     ahead: dict[tuple[str, str], Transition] = {}
-    timed = [move for move in exits if move.seconds and not move.guard]
-    soonest = min(timed, key=lambda move: move.seconds or 0, default=None)
+    timed = [transition for transition in exits if transition.seconds and not transition.guard]
+    soonest = min(timed, key=lambda transition: transition.seconds or 0, default=None)
     passing = None
     if not (state.run or state.converses):
-        passing = next((move for move in exits if move.takers == ("auto",) and not move.guard), None)
-    for move in exits:
+        passing = next((transition for transition in exits if transition.takers == ("auto",) and not transition.guard), None)
+    for transition in exits:
         causes = []
-        for taker in move.takers:
-            key = (taker, "" if taker in ("auto", "failure") else move.trigger)
+        for taker in transition.takers:
+            key = (taker, "" if taker in ("auto", "failure") else transition.trigger)
             cause = ahead.get(key)
             if taker == "deadline":
-                cause = soonest if soonest and soonest is not move and _later(move, soonest, exits) else None
+                cause = soonest if soonest and soonest is not transition and _later(transition, soonest, exits) else None
             causes.append(cause or (passing if taker not in ("auto", "failure") else None))
-            if not move.guard:
-                ahead.setdefault(key, move)
+            if not transition.guard:
+                ahead.setdefault(key, transition)
         if all(causes) and causes[0]:
-            yield move, causes[0]
+            yield transition, causes[0]
 
 
-def _later(move: "Transition", other: "Transition", exits: "Sequence[Transition]") -> bool:
-    return (move.seconds or 0, exits.index(move)) > (other.seconds or 0, exits.index(other))
+def _later(transition: Transition, other: Transition, exits: Sequence[Transition]) -> bool:
+    return (transition.seconds or 0, exits.index(transition)) > (other.seconds or 0, exits.index(other))

@@ -1,87 +1,24 @@
 """A workflow: the user's chart of where a task stands, and so of which instructions and tools apply."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from datetime import timedelta
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.errors import ChartError
-from agent_fsm.core.events import WhenBusy
 from agent_fsm.core.workflow import checks
+from agent_fsm.core.workflow.parts import State, Transition
 from agent_fsm.core.workflow.rules import Rule, prove
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
-@dataclass(frozen=True, eq=False)
-class State:
-    """A state of a workflow. Functions may be sync or async, and take the Context."""
-
-    name: str
-    _: KW_ONLY
-    instructions: str | Callable[[Any], Any] | None = None
-    """Added to the agent's instructions."""
-    tools: Sequence[Any] = ()
-    """Added to the agent's tools. A tool that any state lists is available only in the states that list it."""
-    prompt: str | Callable[[Any], Any] | None = None
-    """Said to the model on entry. Without a prompt or `run`, a state waits for the user."""
-    run: Callable[[Any], Any] | None = None
-    """Code in place of the model, run on entry and for each message. Text that it returns is the answer."""
-    model: Any = None
-    output_type: type | None = None
-    """The type of answers here. Code in this or a later state finds the answer at `context.output`."""
-    agent: Any = None
-    """Another Agent that takes over here, with its model, instructions, tools and output type."""
-    when_busy: WhenBusy | None = None
-    on_enter: Callable[[Any], Any] | None = None
-    on_exit: Callable[[Any], Any] | None = None
-    final: bool = False
-
-    @property
-    def converses(self) -> bool:
-        """Whether the state gives the model anything to do."""
-        return any((self.instructions, self.tools, self.prompt, self.model, self.output_type, self.agent))
-
-
-@dataclass(frozen=True, eq=False)
-class Transition:
-    """A move from one state, from several, or from "*": every state but the target in which it could be taken."""
-
-    trigger: str
-    source: str | Sequence[str]
-    target: str
-    _: KW_ONLY
-    by: Literal["model", "app", "auto", "failure"] | None = None
-    """Who takes it. The default is the model or, with `after`, the deadline alone."""
-    guard: Callable[[Any], object] | None = None
-    """A plain function of the workflow's data. The move is legal only while it holds."""
-    after: float | timedelta | None = None
-    """Take it this many seconds after the source state was entered."""
-    payload: "type[BaseModel] | None" = None
-    """What the model or the application must supply. Its fields are written to the data."""
-    description: str = ""
-    """Tells the model when to take it."""
-
-    @property
-    def seconds(self) -> float | None:
-        return self.after.total_seconds() if isinstance(self.after, timedelta) else self.after
-
-    @property
-    def takers(self) -> tuple[str, ...]:
-        """Which of "model", "app", "auto", "failure" and "deadline" may take it."""
-        if self.after is None:
-            return (self.by or "model",)
-        return ("deadline",) if self.by in (None, "auto") else (str(self.by), "deadline")
-
-
 class Workflow:
     """States and transitions, checked on construction. The first state is the initial one.
 
-    `data` is a pydantic model whose fields all have defaults. `renamed` maps the old names of states, which
-    stored conversations may still be in, to the new. A turn may take one transition `max_laps` times.
+    `data` is a pydantic model whose fields all have defaults. `renamed` maps the old names of
+    states, which stored conversations may still be in, to the new. A turn may take one transition
+    `max_laps` times.
     """
 
     def __init__(
@@ -95,52 +32,62 @@ class Workflow:
         max_laps: int | None = 8,
     ) -> None:
         if isinstance(rules, Rule) or isinstance(transitions, Transition) or isinstance(states, State):
-            raise ChartError("A workflow's states, transitions and rules are lists: write [...] even for one.")
-        self.data, self.rules, self.renamed, self.max_laps = data, tuple(rules), dict(renamed or {}), max_laps
+            raise ChartError(
+                "A workflow's states, transitions and rules are lists: write [...] even for one."
+            )
+        if max_laps is not None and not (isinstance(max_laps, int | float) and max_laps >= 1):
+            raise ChartError(f"max_laps must be at least 1, or None, not {max_laps!r}.")
+        self.data = data
+        self.rules = tuple(rules)
+        self.renamed = dict(renamed or {})
+        self.max_laps = max_laps
         checks.report(checks.parts(states, transitions, data))
+
         self.states = {state.name: state for state in states}
-        arrows = [(source, transition) for transition in transitions for source in self._sources(transition)]
-        checks.report(checks.names(self, arrows))
+        arrows = [(source, each) for each in transitions for source in self._sources(each)]
+        checks.report(checks.names(self.states, arrows, self.renamed))
+
         self.transitions = [transition for _, transition in arrows]
         """The transition behind each edge of the chart."""
-        self.model_triggers = {move.trigger for move in transitions if "model" in move.takers}
+        self.model_triggers = {each.trigger for each in transitions if "model" in each.takers}
         self.exits: dict[str, list[Transition]] = {name: [] for name in self.states}
         for source, transition in arrows:
             self.exits[source].append(transition)
-        edges = (Edge(source, move.trigger, move.target, _note(move)) for source, move in arrows)
-        self.chart = Chart("workflow", self.states, edges, final=(state.name for state in states if state.final))
-        checks.report(checks.shape(self))
-        self.prove({state.name: [*state.tools, *(state.agent.tools if state.agent else ())] for state in states})
+        edges = (Edge(source, each.trigger, each.target, _note(each)) for source, each in arrows)
+        final = (state.name for state in states if state.final)
+        self.chart = Chart("workflow", self.states, edges, final)
+        checks.report(checks.shape(self.chart, self.states, self.exits))
+
+        self.prove({each.name: [*each.tools, *getattr(each.agent, "tools", ())] for each in states})
 
     def prove(self, tools: Mapping[str, Iterable[Any]]) -> None:
         """Check the rules over every path, given the tools that each state offers."""
-        names = {name: within_reach(state, tools[name]) for name, state in self.states.items()}
-        checks.report(prove(self.chart, self.rules, names))
+        checks.report(prove(self.chart, self.rules, self.states, tools))
+
+    def find(self, stored_name: str) -> State | None:
+        """The state that a journal means by a name, if there still is one."""
+        return self.states.get(self.renamed.get(stored_name, stored_name))
 
     def state(self, stored_name: str) -> State:
         """The state that a conversation is in, given the name that its journal has."""
-        if state := self.states.get(self.renamed.get(stored_name, stored_name)):
-            return state
-        raise ChartError(
-            f"A stored conversation is in the state '{stored_name}', which the workflow no longer has. "
-            f"Restore it, or map it to another with Workflow(renamed={{{stored_name!r}: ...}})."
-        )
+        state = self.find(stored_name)
+        if state is None:
+            raise ChartError(
+                f"A stored conversation is in the state '{stored_name}', which the workflow no "
+                "longer has. Restore it, or map it to another with "
+                f"Workflow(renamed={{{stored_name!r}: ...}})."
+            )
+        return state
 
-    def _sources(self, transition: Transition) -> Iterator[str]:
-        if transition.source == "*":
-            needs_model = transition.takers == ("model",)
-            states = (state for state in self.states.values() if not (state.final or (needs_model and state.run)))
-            return (state.name for state in states if state.name != transition.target)
-        return iter([transition.source] if isinstance(transition.source, str) else transition.source)
-
-
-def within_reach(state: State, tools: Iterable[Any]) -> list[str]:
-    """The names of a state's actions and tools, of the functions behind them, and the same for any agent among them."""
-    found: list[Any] = [state.run, state.on_enter, state.on_exit, *tools]
-    for item in found:
-        if function := item.func if isinstance(item, partial) else getattr(item, "__dict__", {}).get("function"):
-            found += [function, *getattr(function, "tools", ())]
-    return [item.__name__ for item in found if hasattr(item, "__name__")]
+    def _sources(self, transition: Transition) -> Sequence[str]:
+        if transition.source != "*":
+            return [transition.source] if isinstance(transition.source, str) else transition.source
+        needs_model = transition.takers == ("model",)
+        return [
+            name
+            for name, state in self.states.items()
+            if name != transition.target and not state.final and not (needs_model and state.run)
+        ]
 
 
 def _note(transition: Transition) -> str:
@@ -152,6 +99,5 @@ def _note(transition: Transition) -> str:
         words["deadline"] = f"after {transition.seconds / size:g} {unit}"
     note = " or ".join(words[taker] for taker in transition.takers)
     if transition.guard:
-        name = getattr(transition.guard, "__name__", "")
-        note += f" if {name}" if name.isidentifier() else ", guarded"
+        note += f" if {transition.guard_name}" if transition.guard_name else ", guarded"
     return note

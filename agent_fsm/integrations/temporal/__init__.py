@@ -1,7 +1,7 @@
 """Conversations on many machines. Temporal decides which worker runs a turn, and Postgres holds the journal.
 
-A client appends an input and nudges the conversation's workflow. For as long as the conversation owes work, that
-runs one activity for each turn, and a worker may take a turn only while Temporal vouches for its activity.
+A client appends an input and signals the conversation's workflow. For as long as the conversation has work, that
+runs one activity for each turn, and a worker may take a turn only while its attempt is Temporal's current one.
 """
 
 from agent_fsm.extras import needs_extra

@@ -12,35 +12,34 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from agent_fsm.core.errors import ConfigurationError, StoreError
 from agent_fsm.integrations.temporal.workflows import HEARTBEAT_TIMEOUT, ConversationWorkflow, SweepWorkflow
-from agent_fsm.runtime.alarm import Alarm
+from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.stores.postgres import PostgresStore
 
 _TASK_TIMEOUT = timedelta(seconds=2)
 """How long a frozen worker can sit on a step of a workflow."""
 
 
-class NoAlarm(Alarm):
-    """Deadlines are the workflow's timers."""
+class TemporalDispatcher:
+    """Has a conversation's workflow look at its journal whenever it has work."""
 
-    def expect(self, at: float) -> None:
-        pass
-
-
-class Dispatch:
     client: Client
     queue = ""
-    """The task queue is named after the store, so that no worker is given a conversation that it can't read."""
+    """It is named after the store and the agent, so that a worker gets only what it can run."""
 
-    def __init__(self, store: PostgresStore, temporal: str | Client) -> None:
+    def __init__(self, agent: Agent[Any], store: PostgresStore, temporal: str | Client) -> None:
         if not isinstance(store, PostgresStore):
             raise ConfigurationError(f"Temporal needs store=PostgresStore(url), not a {type(store).__name__}.")
-        self._store, self._temporal = store, temporal
+        self._agent_name = check_agent(agent).name
+        self._store = store
+        self._temporal = temporal
 
     async def connect(self) -> None:
-        if not self.queue:
-            self.client = await _connect(self._temporal) if isinstance(self._temporal, str) else self._temporal
-            await self._check_namespace()
-            self.queue = f"agent-fsm-{await self._store.identity()}"
+        if self.queue:
+            return
+        self.client = await _connect(self._temporal) if isinstance(self._temporal, str) else self._temporal
+        await self._check_namespace()
+        suffix = f"-{_digest(self._agent_name)}" if self._agent_name else ""
+        self.queue = f"agent-fsm-{await self._store.identity()}{suffix}"
 
     async def _check_namespace(self) -> None:
         try:
@@ -53,10 +52,11 @@ class Dispatch:
 
     def workflow_id(self, id: str) -> str:
         """A conversation's id can be longer than Temporal allows, so the digest is what tells them apart."""
-        return f"{self.queue}/{id[:60]}/{hashlib.sha256(id.encode()).hexdigest()[:32]}"
+        return f"{self.queue}/{id[:60]}/{_digest(id)}"
 
-    async def nudge(self, id: str) -> None:
-        """Have the conversation's workflow look at its journal, and start one if there is none."""
+    async def dispatch(self, conversation_id: str) -> None:
+        """Signal the conversation's workflow, and start one if there is none."""
+        id = conversation_id
         try:
             await self._start(ConversationWorkflow.run, id, id=self.workflow_id(id), start_signal="nudge")
         except RPCError as error:
@@ -72,7 +72,7 @@ class Dispatch:
         except RPCError as error:
             raise ConfigurationError(f"Temporal would not start a workflow: {error.message}") from error
 
-    async def vouches_for(self, task_token: bytes) -> bool:
+    async def is_current_attempt(self, task_token: bytes) -> bool:
         """Whether an attempt at an activity is still the current one. Its worker may have slept since it began."""
         try:
             await self.client.get_async_activity_handle(task_token=task_token).heartbeat(rpc_timeout=HEARTBEAT_TIMEOUT)
@@ -82,6 +82,10 @@ class Dispatch:
 
     async def _start(self, run: Any, argument: object, **options: Any) -> None:
         await self.client.start_workflow(run, argument, task_queue=self.queue, task_timeout=_TASK_TIMEOUT, **options)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 async def _connect(address: str) -> Client:

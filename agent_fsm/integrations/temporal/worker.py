@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 from temporalio import activity
@@ -19,13 +20,10 @@ from agent_fsm.agents.agent import Agent
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError, ConfigurationError, StoreError
 from agent_fsm.core.lifecycle import IDLE_STATES
-from agent_fsm.integrations.temporal.dispatch import Dispatch, NoAlarm
+from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
 from agent_fsm.log import log
-from agent_fsm.runtime.home import Home
-from agent_fsm.runtime.host import UNFINISHED, AgentHost
-from agent_fsm.runtime.moves import ring
-from agent_fsm.runtime.worker import Worker
+from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.base import Notice
 from agent_fsm.stores.postgres import PostgresStore
 
@@ -51,20 +49,17 @@ class TemporalWorker:
         max_turns: int = 1000,
         grace: float = 25.0,
     ) -> None:
-        self._dispatch = Dispatch(store, temporal)
-        ownership = _Vouched(store, self._dispatch)
-        self._host = _Host(agent, store=store, max_turns=max_turns, ownership=ownership)
-        ownership.home = self._host._home
-        self._max_turns, self._grace = max_turns, grace
+        self._dispatcher = TemporalDispatcher(agent, store, temporal)
+        self._host = AgentHost(agent, store=store, max_turns=max_turns, dispatcher=self._dispatcher)
+        self._max_turns = max_turns
+        self._grace = grace
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._host.aclose, grace=0)
-            await self._dispatch.connect()
-            await self._host._start()
-            await self._host._home.ownership.name()
-            await self._dispatch.start_sweeper(SWEEP_SECONDS)
-            self._host._home.spawn(self._keep_sweeper())
+            await self._host.__aenter__()
+            await self._dispatcher.start_sweeper(SWEEP_SECONDS)
+            stack.callback(asyncio.create_task(self._keep_sweeper()).cancel)
             await stack.enter_async_context(self._poller())
             self._stack = stack.pop_all()
         return self
@@ -77,14 +72,14 @@ class TemporalWorker:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             try:
-                await self._dispatch.start_sweeper(SWEEP_SECONDS)
+                await self._dispatcher.start_sweeper(SWEEP_SECONDS)
             except ConfigurationError as error:
                 log(logging.WARNING, "temporal_away", error=str(error))
 
     def _poller(self) -> Poller:
         return Poller(
-            self._dispatch.client,
-            task_queue=self._dispatch.queue,
+            self._dispatcher.client,
+            task_queue=self._dispatcher.queue,
             workflows=[ConversationWorkflow, SweepWorkflow],
             activities=[self._turn, self._sweep],
             max_concurrent_activities=self._max_turns,
@@ -99,19 +94,17 @@ class TemporalWorker:
     async def _turn(self, id: str) -> float | None:
         """Run one turn, if one is owed. Return the seconds until there is more to do, or None if nothing is due."""
         async with _attempt(id):
-            held = (await self._host.open(id))._worker
-            assert isinstance(held, _Held)
-            return await held.serve(activity.info().task_token)
+            # The host reads who has the turn before it asks this, and takes the turn only if that
+            # has not changed. So a worker that wakes from a freeze is refused, or loses that race.
+            may_take = partial(self._dispatcher.is_current_attempt, activity.info().task_token)
+            return await self._host.run_turn(id, may_take)
 
     @activity.defn(name=SWEEP)
     async def _sweep(self, seconds: float) -> None:
         async with _attempt(None):
-            host, now = self._host, time.time()
-            stalled = [info async for info in host.archive.scan(replace(UNFINISHED, updated_before=now - seconds))]
-            overdue = [info for info in await host.store.deadlines(10_000) if (info.deadline or 0) < now]
-            for info in stalled + overdue:
-                if info.parent is None:
-                    await self._dispatch.nudge(info.id)
+            stalled = await self._host.unfinished(updated_before=time.time() - seconds)
+            for id in stalled + await self._host.overdue(10_000):
+                await self._dispatcher.dispatch(id)
 
 
 @asynccontextmanager
@@ -132,88 +125,3 @@ async def _attempt(id: str | None) -> AsyncIterator[None]:
     finally:
         beating.cancel()
 
-
-class _Held(Worker):
-    """A conversation on a worker. Its turn outlives an attempt that times out, until another worker fences it."""
-
-    task_token = b""
-
-    async def serve(self, task_token: bytes) -> float | None:
-        conversation, drain = self.conversation, self.drain
-        if conversation.parent is not None:
-            return None
-        await self._ring()
-        if drain.task is None:  # Otherwise this attempt stands in for an earlier one, and nothing is resumed.
-            self.task_token, drain.fault = task_token, None
-            self.engage()
-        while task := drain.task:
-            if not (await asyncio.wait([task], timeout=_BEAT))[0]:
-                with suppress(StoreError):  # The turn is waiting for the store too, and must keep its attempt.
-                    await self._ring()
-        if self.stopped:
-            return 0 if self.home.closed else None
-        if drain.fault:
-            raise drain.fault
-        if conversation.state not in IDLE_STATES:
-            return 0
-        deadline = conversation.visit and conversation.visit.deadline
-        return max(0, deadline.at - self.home.clock.now()) if deadline else None
-
-    async def _ring(self) -> None:
-        await self.journal.append(lambda now: ring(self.agent.workflow, now, self.home.clock.now()))
-
-    def _on_events(self, events: Sequence[ev.Event]) -> None:
-        if self.conversation.parent is None and any(type(e) in (ev.TurnStarted, ev.TurnResumed) for e in events):
-            self.drain.disengage()  # An attempt is good for one turn, whoever took it.
-        super()._on_events(events)
-
-
-class _WorkerHome(Home):
-    def __init__(self, *settings: Any) -> None:
-        super().__init__(*settings)
-        self.alarm = NoAlarm(self)
-
-    def new_worker(self, id: str) -> Worker:
-        return _Held(id, self)
-
-    def hear(self, notice: Notice | None) -> None:
-        """Follow only the turns that run here. Otherwise every worker would read every other's appends."""
-        if notice is None or ((worker := self.workers.get(notice.id)) and worker.drain.task):
-            super().hear(notice)
-
-
-class _Host(AgentHost[Any]):
-    _new_home = _WorkerHome
-
-
-class _Vouched:
-    """Ownership by Temporal's word.
-
-    The claimant is read before this is asked, and the turn is taken only if it has not changed since. So a worker
-    that wakes from a freeze either is refused here or loses that race.
-    """
-
-    home: Home
-
-    def __init__(self, store: PostgresStore, dispatch: Dispatch) -> None:
-        self._dispatch = dispatch
-        self._lock = store.ownership()  # A plain host on the same store, such as `chat`, then leaves our turns alone.
-
-    async def name(self) -> str:
-        return await self._lock.name()
-
-    async def may_take(self, conversation_id: str, claimant: str | None) -> bool:
-        if not isinstance(held := self.home.workers.get(conversation_id), _Held):
-            return False
-        if (parent := held.conversation.parent) is None:
-            if not (vouched := await self._dispatch.vouches_for(held.task_token)):
-                held.drain.disengage()
-            return vouched
-        try:  # A linked conversation goes with its parent's turn.
-            turn = (await self.home.open(parent)).conversation.turn
-        except StoreError:
-            return False
-        return turn is not None and turn.owner == await self.name()
-
-    async def aclose(self) -> None:
-        await self._lock.aclose()

@@ -28,7 +28,7 @@ _frames: ContextVar[tuple[_Frame, ...]] = ContextVar("agent_fsm_frames", default
 
 
 def waiters() -> list[object]:
-    """Whatever can't go on until the code that is running now returns."""
+    """The sessions that can't go on until the code that is running now returns."""
     return [frame.waiter for frame in _frames.get() if frame.waiter is not None]
 
 
@@ -51,9 +51,13 @@ async def call(waiter: object, function: Callable[..., Any], /, *args: Any, **kw
         _frames.reset(token)
 
 
-def blame(what: str, error: BaseException) -> CallbackError:
-    """Log an exception whole, and name only its type in what may be stored or shown: its text may hold secrets."""
+def log_failure(what: str, error: BaseException | None) -> None:
     log(logging.ERROR, "application_code_failed", where=what, exc_info=error)
+
+
+def blame(what: str, error: BaseException) -> CallbackError:
+    """Log an exception, and return an error that names only its type: its text may hold secrets."""
+    log_failure(what, error)
     blamed = CallbackError(f"{what} raised {type(error).__name__}.")
     blamed.__cause__ = error
     return blamed

@@ -8,8 +8,8 @@ from agent_fsm.core.errors import Failure, ModelError
 from agent_fsm.core.messages import Message, UserMessage, well_formed
 from agent_fsm.models.base import Model, Request
 from agent_fsm.models.providers import resolve_model
-from agent_fsm.runtime import tracing
-from agent_fsm.runtime.run import Run
+from agent_fsm.turn import tracing
+from agent_fsm.turn.run import Run
 
 _INSTRUCTIONS = (
     "Summarise this conversation for the assistant that will continue it. Keep every fact, name, number, "
@@ -19,39 +19,41 @@ _MESSAGE_CHARS = 8000
 _LEAST_PIECE = 2000
 
 
-class _Unheard:
+class _NoSink:
     def text(self, delta: str, /) -> None:
         pass
 
     reasoning = text
 
 
-async def summarise(run: Run, policy: Summary, model: Model) -> bool:
-    """Fold old exchanges into the summary if the time has come, and say whether the model was called."""
+async def summarise(run: Run, policy: Summary, model: Model) -> None:
+    """Fold old exchanges into the summary if the time has come."""
     transcript = run.conversation.transcript
     first, end = transcript.summarised, len(transcript.starts) - 1 - policy.keep_turns
     at_question = len(transcript.messages) - 1 == transcript.starts[-1]
     if end <= first or not at_question or estimate_tokens(recall(transcript, policy, "")[0]) <= policy.after_tokens:
-        return False
+        return
     # A backlog, left by failures or an import, goes in pieces: all at once it might never fit.
     lines = [transcript.summary.text] if transcript.summary else []
     size, upto = 0, first
     while upto < end and size // 4 <= max(2 * policy.after_tokens, _LEAST_PIECE):
-        lines += (exchange := list(_lines(transcript.exchange(upto) if upto not in transcript.hidden else ())))
-        size, upto = size + sum(map(len, exchange)), upto + 1
+        exchange = [] if upto in transcript.hidden else list(_lines(transcript.exchange(upto)))
+        lines += exchange
+        size += sum(map(len, exchange))
+        upto += 1
     writer = resolve_model(policy.model) if policy.model else model
     request = Request(_INSTRUCTIONS, [UserMessage("\n\n".join(lines))])
     event: ev.Event
     try:
-        with run.waiting():
-            completion = await tracing.tracer.model(run, writer, request, writer.complete(request, _Unheard()))
+        with run.interruptible():
+            completion = await tracing.tracer.model(run, writer, request, writer.complete(request, _NoSink()))
         if not (text := completion.message.text.strip()):
             raise ModelError("The summary was empty.")
         event = ev.HistorySummarised(well_formed(text), upto, completion.usage, message_id=run.turn.id)
     except ModelError as error:
         event = ev.SummaryFailed(Failure.of(error), message_id=run.turn.id)
-    await run.record(event)
-    return True
+    run.record(event)
+    await run.save()
 
 
 def _lines(messages: Iterable[Message]) -> Iterator[str]:

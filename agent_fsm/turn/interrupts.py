@@ -18,25 +18,25 @@ class Interrupted(BaseException):
 class Interruptible:
     """A block that `interrupt` ends with Interrupted. While it runs it is a member of `group`."""
 
-    __slots__ = ("_before", "_group", "_next", "_strikes", "_task")
+    __slots__ = ("_before", "_group", "_next", "_cancels", "_task")
 
     def __init__(self, group: "set[Interruptible]", *, after: float | None = None) -> None:
         task = asyncio.current_task()
         assert task, "only a task can be interrupted"
         self._task, self._before, self._group = task, task.cancelling(), group
-        self._strikes = 0
+        self._cancels = 0
         self._next: asyncio.Handle | None = None
         if after is not None:
-            self._next = task.get_loop().call_later(after, self._strike)
+            self._next = task.get_loop().call_later(after, self._cancel)
 
     def interrupt(self) -> None:
         if self._next is None:  # It waits its turn on the loop, so that it lands only while the block is suspended.
-            self._next = self._task.get_loop().call_soon(self._strike)
+            self._next = self._task.get_loop().call_soon(self._cancel)
 
-    def _strike(self) -> None:
-        self._strikes += 1
+    def _cancel(self) -> None:
+        self._cancels += 1
         self._task.cancel()
-        self._next = self._task.get_loop().call_later(CLEANUP_SECONDS, self._strike)
+        self._next = self._task.get_loop().call_later(CLEANUP_SECONDS, self._cancel)
 
     def __enter__(self) -> Self:
         self._group.add(self)
@@ -46,7 +46,7 @@ class Interruptible:
         self._group.discard(self)
         if self._next:
             self._next.cancel()
-        for _strike in range(self._strikes):
+        for _cancel in range(self._cancels):
             self._task.uncancel()
-        if self._strikes and kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
+        if self._cancels and kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
             raise Interrupted from None

@@ -6,19 +6,18 @@ from typing import TYPE_CHECKING
 from agent_fsm.core.events import Event
 from agent_fsm.core.messages import ToolCall
 from agent_fsm.models.base import Completion, Model, Request
-
-if TYPE_CHECKING:
-    from agent_fsm.runtime.run import Run
+from agent_fsm.turn.results import Report
+from agent_fsm.turn.run import Run
 
 
 class Tracer:
-    def turn(self, run: "Run", work: Awaitable[None]) -> Awaitable[None]:
+    def turn(self, run: Run, work: Awaitable[None]) -> Awaitable[None]:
         return work
 
-    def model(self, run: "Run", model: Model, request: Request, work: Awaitable[Completion]) -> Awaitable[Completion]:
+    def model(self, run: Run, model: Model, request: Request, work: Awaitable[Completion]) -> Awaitable[Completion]:
         return work
 
-    def tool(self, run: "Run", call: ToolCall, work: Awaitable[list[Event]]) -> Awaitable[list[Event]]:
+    def tool(self, run: Run, call: ToolCall, work: Awaitable[Report]) -> Awaitable[Report]:
         return work
 
 

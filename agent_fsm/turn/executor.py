@@ -1,0 +1,185 @@
+"""The executor: it asks `next_step` what is to be done, does it, and asks again."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import assert_never
+
+from agent_fsm.core import decisions, lifecycle, steps
+from agent_fsm.core import events as ev
+from agent_fsm.core.batch import Batch
+from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.errors import (
+    AgentError,
+    CallbackError,
+    ModelError,
+    ResumeError,
+    TurnCancelledError,
+    UnknownConversationError,
+)
+from agent_fsm.core.messages import well_formed
+from agent_fsm.core.workflow.position import GuardError
+from agent_fsm.log import log
+from agent_fsm.turn import user_code
+from agent_fsm.turn.actions import fail_action, run_action
+from agent_fsm.turn.children import cancel_children
+from agent_fsm.turn.interrupts import Interrupted
+from agent_fsm.turn.model import call_model, check_budgets
+from agent_fsm.turn.run import FencedError, Run
+from agent_fsm.turn.tools import run_tools
+
+MAX_CRASHES = 3
+"""A turn is given up once this many processes have died under it, if it was alone in the last."""
+_MAX_BATCH = 64
+"""A chart that only moves would otherwise fill one batch for ever, and never see a cancel."""
+
+
+async def execute(run: Run) -> None:
+    """Run a turn until it ends, pauses or is taken over."""
+    try:
+        error = await _run_steps(run)
+        if error and run.owns_turn:
+            await _end_early(run, steps.stop(run.conversation, error))
+    except FencedError:
+        log(logging.WARNING, "turn_taken_over")
+
+
+async def _run_steps(run: Run) -> AgentError | None:
+    """Return the error that stops the turn, if one does."""
+    seconds = run.agent.limits.seconds
+    cancel_timer = None
+    if seconds is not None:
+        cancel_timer = run.session.clock.call_at(run.turn.spent.since + seconds, run.time_out)
+    try:
+        await _start(run)
+        while run.owns_turn:
+            await _perform(run, await run.commit(partial(_plan, run)))
+    except Interrupted:
+        return run.stop_error
+    except (FencedError, UnknownConversationError):
+        raise
+    except AgentError as error:
+        return error
+    except Exception as error:
+        log(logging.ERROR, "turn_broke", exc_info=error)
+        broken = AgentError(f"The turn broke on an unexpected {type(error).__name__}.")
+        broken.__cause__ = error
+        return broken
+    finally:
+        if cancel_timer:
+            cancel_timer()
+    return None
+
+
+async def _start(run: Run) -> None:
+    turn = run.turn
+    run.raise_if_stopped()
+    if turn.crashes.deaths >= MAX_CRASHES and turn.crashes.last_was_alone:
+        raise ResumeError(
+            f"The process died {turn.crashes.deaths} times while handling this message, "
+            "so it was given up."
+        )
+    if turn.message.holder and not run.message_hooks:
+        raise ResumeError(
+            "This message was sent with hooks, which are gone with their process. Send it again."
+        )
+    run.use_current_agent()
+    if turn.spent.steps == 0 and turn.message.text is not None:
+        await run.call_hooks("turn_start", turn.message.text)
+
+
+def _plan(run: Run, batch: Batch) -> steps.Step | None:
+    """Add each step that is only events to the batch, and return the first that needs work."""
+    recorded = len(batch.events)
+    while len(batch.events) < recorded + _MAX_BATCH:
+        conversation = batch.conversation
+        step = steps.next_step(conversation, run.session.agent.workflow, batch.now)
+        if not isinstance(step, steps.End):
+            run.raise_if_stopped()
+        match step:
+            case steps.Move():
+                batch.add(step.events)
+                continue
+            case steps.Append():
+                _log_if_guard(step.refusal)
+                batch.add(step.events)
+                continue
+            case steps.End(error=None):
+                batch.add(decisions.end(conversation))
+                return None
+            case steps.RunAction():
+                batch.add([ev.ActionStarted(step.state, step.kind, message_id=run.turn.id)])
+            case steps.RunTools():
+                batch.clear()  # The model's reply is committed with the start of its first call.
+        return step
+    return None
+
+
+async def _perform(run: Run, step: steps.Step | None) -> None:
+    if step and not isinstance(step, steps.RunTools | steps.End):
+        run.use_current_agent()
+    match step:
+        case steps.CallModel():
+            try:
+                await call_model(run)
+            except ModelError as error:
+                await run.begin(partial(_failure_move, run, error))
+        case steps.RunTools():
+            await run_tools(run, step.calls)
+        case steps.RunAction():
+            await run_action(run, step)
+            await asyncio.sleep(0)  # A loop of actions that never wait must not starve other tasks.
+        case steps.FailAction():
+            await fail_action(run, step.kind, step.error)
+        case steps.Prompt(state=state):
+            text = await run.text(f"The prompt of state '{state.name}'", state.prompt or "")
+            run.record(ev.ModelPrompted(well_formed(text), message_id=run.turn.id))
+        case steps.Admit():
+            await _admit(run, step.message)
+        case steps.Wait():
+            with run.interruptible():
+                await run.session.clock.sleep_until(step.until)
+            await run.begin(lambda now, _: lifecycle.fire(now.state, "retry", message_id=run.turn.id))
+        case steps.End():
+            await _end_early(run, step)
+        case steps.Move() | steps.Append() | None:  # `_plan` has committed all that there was.
+            if run.owns_turn:
+                await asyncio.sleep(0)
+        case _:
+            assert_never(step)
+
+
+def _failure_move(run: Run, error: AgentError, conversation: Conversation, now: float) -> list[ev.Event]:
+    return steps.failure_move(conversation, run.agent.workflow, now, error)
+
+
+async def _admit(run: Run, message: ev.MessageAccepted) -> None:
+    check_budgets(run)  # With no model call left, the message is better off in a turn of its own.
+    id = message.message_id
+    event: ev.Event = ev.MessageJoined(run.turn.id, message_id=id)
+    try:
+        await run.call_hooks("turn_start", message.text)
+    except (CallbackError, TurnCancelledError) as error:
+        event = decisions.outcome(id, error)
+    # It may have been withdrawn while the hooks ran.
+    await run.begin(lambda now, _: [event] if id in now.queue.steering else [])
+
+
+async def _end_early(run: Run, step: steps.End) -> None:
+    """End the turn with an error. A cancel that has been accepted wins over any other."""
+    _log_if_guard(step.error)
+    await cancel_children(run, str(step.error))
+
+    def end(batch: Batch) -> None:
+        reason = run.turn.cancel_reason
+        run.error = step.error if reason is None else TurnCancelledError(reason)
+        if run.error and not run.error.partial_text:
+            run.error.partial_text = run.partial_text
+        batch.add([*step.events, *decisions.end(batch.conversation, run.error)])
+
+    await run.commit(end)
+
+
+def _log_if_guard(error: AgentError | None) -> None:
+    if isinstance(error, GuardError):
+        user_code.log_failure("A guard", error.__cause__)

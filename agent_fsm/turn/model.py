@@ -1,0 +1,213 @@
+"""The first half of a step: one model call, and what follows from its reply or its failure."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import ValidationError
+
+from agent_fsm.agents.memory import Summary, estimate_tokens, recall
+from agent_fsm.agents.roles import output_instructions
+from agent_fsm.core import decisions, lifecycle
+from agent_fsm.core import events as ev
+from agent_fsm.core.errors import (
+    ContextOverflowError,
+    Failure,
+    IncompleteAnswerError,
+    LimitError,
+    ModelError,
+    OutputError,
+)
+from agent_fsm.core.messages import AssistantMessage, well_formed
+from agent_fsm.core.workflow.data import describe
+from agent_fsm.core.workflow.position import Position
+from agent_fsm.ids import new_call_id
+from agent_fsm.log import log
+from agent_fsm.models.base import Completion, Model, Request, Schema
+from agent_fsm.turn import tracing
+from agent_fsm.turn.run import Run
+from agent_fsm.turn.summaries import summarise
+from agent_fsm.turn.tools import offered_tools
+
+
+class _Attempt:
+    """The sink of one model call. It emits deltas, and keeps them in case the call is interrupted."""
+
+    __slots__ = ("_emit", "_reasoning", "_run", "_started", "_text", "_turn_id", "model", "number")
+
+    def __init__(self, run: Run, model: Model) -> None:
+        self.model = model
+        self.number = run.turn.attempts.made + 1
+        self._run = run
+        self._emit = run.session.emit
+        self._turn_id = run.turn.id
+        self._started = run.session.clock.now()
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+
+    def text(self, delta: str, /) -> None:
+        self._text.append(delta)
+        self._emit(ev.TextDelta(delta, self.number, message_id=self._turn_id))
+
+    def reasoning(self, delta: str, /) -> None:
+        self._reasoning.append(delta)
+        self._emit(ev.ReasoningDelta(delta, self.number, message_id=self._turn_id))
+
+    def responded(self, message: AssistantMessage, **fields: Any) -> ev.ModelResponded:
+        seconds = round(self._run.session.clock.now() - self._started, 4)
+        return ev.ModelResponded(
+            message, self.model.name, self.number, seconds, message_id=self._turn_id, **fields
+        )
+
+    def record_interrupted(self) -> None:
+        """Keep the text that the user has already seen."""
+        text = self._run.partial_text = well_formed("".join(self._text))
+        if text:
+            reasoning = well_formed("".join(self._reasoning))
+            message = AssistantMessage(text, reasoning=reasoning, interrupted=True)
+            self._run.record(self.responded(message))
+
+
+async def call_model(run: Run) -> None:
+    """Make one attempt. A failure that can be retried moves to Error, and any other is raised."""
+    turn, role, memory = run.turn, run.role, run.agent.memory
+    check_budgets(run)
+    model = role.models[min(turn.attempts.fallbacks, len(role.models) - 1)]
+    if isinstance(memory, Summary) and turn.attempts.failures == 0:
+        await summarise(run, memory, model)
+        check_budgets(run)
+    instructions = await _instructions(run)
+    tools = await _tools(run)
+    messages, first_shown = recall(run.conversation.transcript, memory, model.name, turn.attempts.trim)
+    output = role.output.schema if role.output else None
+    request = Request(instructions, messages, tools, output, role.settings)
+    if run.hooks("before_model"):
+        await run.call_hooks("before_model", replace(request, messages=tuple(messages)))
+    run.raise_if_stopped()
+    attempt = _Attempt(run, model)
+    try:
+        with run.interruptible():
+            completion = await tracing.tracer.model(run, model, request, model.complete(request, attempt))
+    except ModelError as error:
+        _record_failure(run, attempt, error, first_shown)
+    except BaseException:
+        attempt.record_interrupted()
+        raise
+    else:
+        await _record_reply(run, attempt, request, completion)
+
+
+def check_budgets(run: Run) -> None:
+    spent, limits = run.turn.spent, run.agent.limits
+    for used, limit, unit in (
+        (spent.steps, run.turn.overrides.max_steps or run.agent.max_steps, "steps (max_steps)"),
+        (spent.tokens, limits.tokens, "tokens"),
+        (run.conversation.tokens, limits.conversation_tokens, "tokens for the whole conversation"),
+    ):
+        if limit is not None and used >= limit:
+            raise LimitError(f"The turn reached its limit of {limit} {unit}.")
+
+
+async def _instructions(run: Run) -> str:
+    role, replacement = run.role, run.turn.overrides.instructions
+    sources = role.instructions if replacement is None else (replacement, *role.instructions[1:])
+    parts = [await run.text("The instructions function", source) for source in sources]
+    if role.output:
+        parts.append(output_instructions(role.output))
+    return well_formed("\n\n".join(filter(None, parts)))
+
+
+async def _tools(run: Run) -> Sequence[Schema]:
+    """The tools, then the workflow's legal moves."""
+    tools = await offered_tools(run)
+    corrections = run.turn.spent.corrections
+    if corrections and corrections >= run.agent.limits.output_corrections:
+        return ()  # It is the last try, and many servers enforce an output schema only with no tools.
+    workflow, offers = run.agent.workflow, run.role.offers
+    if not (workflow and offers) or run.turn.overrides.tools is False:
+        return tools.schemas
+    legal = Position(workflow, run.conversation).legal("model")
+    return (*tools.schemas, *(offers[transition] for transition in legal))
+
+
+async def _record_reply(run: Run, attempt: _Attempt, request: Request, completion: Completion) -> None:
+    """A reply counts only once it has passed the hooks and the output type, so a crash skips neither."""
+    message, usage, limits = _with_ids(run, completion.message), completion.usage, run.agent.limits
+    estimate = None
+    if usage.total_tokens is None and (limits.tokens or limits.conversation_tokens):
+        estimate = estimate_tokens([*request.messages, message]) + len(request.instructions) // 4
+    responded = attempt.responded(message, usage=usage, estimated_tokens=estimate)
+    try:
+        await run.call_hooks("after_model", message)
+        correction = _correction(run, message)
+    except BaseException:
+        run.record(*_rejected(responded))
+        raise
+    run.record(responded, *correction)
+
+
+def _rejected(responded: ev.ModelResponded) -> list[ev.Event]:
+    """A reply that was stopped. Its calls are closed with it, so that no crash can let them run."""
+    message = replace(responded.message, interrupted=True)
+    results = [decisions.refusal(call, "Not run: the turn ended first.") for call in message.tool_calls]
+    return [
+        replace(responded, message=message),
+        *(ev.ToolFinished(result, message_id=responded.message_id) for result in results),
+    ]
+
+
+def _with_ids(run: Run, message: AssistantMessage) -> AssistantMessage:
+    """Give each call an id of ours, and keep the server's only if nothing else has had it."""
+    if not message.tool_calls:
+        return message
+    used_before = run.conversation.transcript.server_ids
+    used_here = set()
+    calls = []
+    for call in message.tool_calls:
+        is_fresh = call.server_id and call.server_id not in used_before and call.server_id not in used_here
+        calls.append(replace(call, id=new_call_id(), server_id=call.server_id if is_fresh else None))
+        used_here.add(call.server_id)
+    return replace(message, tool_calls=tuple(calls))
+
+
+def _correction(run: Run, message: AssistantMessage) -> list[ev.Event]:
+    """A prompt that sends an invalid structured answer back. A valid one needs none."""
+    shape = run.role.output
+    if shape is None or message.tool_calls:
+        return []
+    try:
+        shape.parse_answer(message.text)
+        return []
+    except ValidationError as error:
+        fault = describe(error)
+    if run.turn.spent.corrections >= run.agent.limits.output_corrections:
+        raise OutputError(
+            f"The answer does not fit {shape.schema.name}: {fault}", partial_text=message.text
+        )
+    text = f"That answer is not valid: {fault}\nAnswer again with only the corrected JSON object."
+    return [ev.ModelPrompted(well_formed(text), correction=True, message_id=run.turn.id)]
+
+
+def _record_failure(run: Run, attempt: _Attempt, error: ModelError, first_shown: int) -> None:
+    """Record a retry, a trim or a fallback. If none applies, record the failure and raise it."""
+    turn, role, name = run.turn, run.role, attempt.model.name
+    failure = Failure.of(error)
+    wait = role.retry.wait(error, turn.attempts.failures)
+    fallback = None
+    trims: list[ev.Event] = []
+    earlier_shown = len(run.conversation.transcript.starts) - 1 - first_shown
+    models_left = role.models[turn.attempts.fallbacks + 1 :]
+    if isinstance(error, ContextOverflowError) and earlier_shown > 0:
+        wait = 0
+        trims = [ev.ContextTrimmed(name, first_shown + (earlier_shown + 1) // 2, message_id=turn.id)]
+    elif wait is None and models_left and not isinstance(error, IncompleteAnswerError):
+        wait = 0
+        fallback = models_left[0].name
+    log(logging.WARNING, "model_failed", model=name, error=failure.kind, status=error.status, retry_in=wait)
+    failed = ev.ModelFailed(failure, name, attempt.number, error.usage, wait, fallback, message_id=turn.id)
+    if wait is None:
+        run.record(failed)
+        raise error
+    fail = lifecycle.fire(run.conversation.state, "fail", message_id=turn.id, error=failure)
+    run.record(failed, *trims, *fail)

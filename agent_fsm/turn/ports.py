@@ -1,0 +1,62 @@
+"""All that a turn may ask of the runtime."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.reply import Reply
+from agent_fsm.clock import Clock
+from agent_fsm.core import events as ev
+from agent_fsm.core.batch import Batch, Decide
+from agent_fsm.core.conversation import Conversation
+
+T = TypeVar("T")
+
+
+class Child(Protocol):
+    """A conversation that serves one tool call of another."""
+
+    @property
+    def conversation(self) -> Conversation: ...
+
+    async def append_input(self, decide: Decide) -> bool: ...
+
+    async def send(self, message: ev.MessageAccepted) -> object: ...
+
+    async def cancel(self, message_id: str, reason: str) -> bool: ...
+
+    async def wait_for_reply(self, message_id: str) -> None: ...
+
+    def reply(self, message_id: str) -> Reply[Any]: ...
+
+
+class TurnSession(Protocol):
+    """The conversation that a turn runs in."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def conversation(self) -> Conversation:
+        """The fold of all that has been committed."""
+
+    @property
+    def agent(self) -> Agent[Any]: ...
+
+    @property
+    def clock(self) -> Clock: ...
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    async def commit(self, build: Callable[[Batch], T]) -> T:
+        """Append what `build` adds to a batch, however long the store takes, and return its result."""
+
+    def emit(self, delta: ev.Delta) -> None:
+        """Tell subscribers of something that is not stored."""
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run something that may outlast the turn, but not the host."""
+
+    async def open_child(self, call_id: str, agent: Agent[Any]) -> Child: ...

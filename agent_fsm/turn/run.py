@@ -1,0 +1,187 @@
+"""One host's run of one turn: what the steps share, and how their events reach the journal.
+
+A step `record`s what has happened, and that is committed together with whatever begins next. It is
+committed before the application's code is called, before a wait, and before the turn ends. So
+nothing outside can act on an event that a crash could still lose.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from agent_fsm.agents.context import Context, Scope
+from agent_fsm.agents.hooks import Cancel, Deny, Hooks
+from agent_fsm.agents.roles import Toolset
+from agent_fsm.core.batch import Batch, Decide
+from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.errors import AgentError, CallbackError, LimitError, TurnCancelledError
+from agent_fsm.core.events import Event
+from agent_fsm.core.turn import Turn
+from agent_fsm.turn import user_code
+from agent_fsm.turn.interrupts import Interruptible
+from agent_fsm.turn.ports import TurnSession
+
+T = TypeVar("T")
+
+
+class FencedError(Exception):
+    """Another host has taken the turn, so this run must stop and write nothing more."""
+
+
+class Run:
+    """A turn, for as long as this host holds its lease."""
+
+    def __init__(self, session: TurnSession, turn: Turn, hooks: tuple[Hooks, ...]) -> None:
+        self.session = session
+        self.conversation = session.conversation
+        self.turn = turn
+        self.lease = turn.lease
+        self.message_hooks = hooks
+        self.agent = session.agent
+        self.role = self.agent.roles.own
+        self.tools: Toolset | None = None
+        """The tools that the model was offered in this step."""
+        self.partial_text = ""
+        self.error: AgentError | None = None
+        """The error that ended the turn, with its cause, which the journal does not keep."""
+        self._unsaved: list[Decide] = []
+        self._waits: set[Interruptible] = set()
+        self._time_limit_error: LimitError | None = None
+
+    def use_current_agent(self) -> None:
+        """Take up the agent and the workflow state as they are now. They hold for one step."""
+        self.agent = self.session.agent
+        self.role = self.agent.roles.in_state(self.conversation.workflow_state)
+        self.tools = None
+
+    # Stopping.
+
+    @property
+    def owns_turn(self) -> bool:
+        """False once the turn has ended, paused or been taken over, or its session has closed."""
+        is_current = self.conversation.turn is self.turn and self.turn.lease is self.lease
+        return is_current and not self.session.is_closed
+
+    @property
+    def stop_error(self) -> AgentError | None:
+        """Why the turn must stop, if it has been cancelled or has run out of time."""
+        reason = self.turn.cancel_reason
+        return self._time_limit_error if reason is None else TurnCancelledError(reason)
+
+    def raise_if_stopped(self) -> None:
+        if error := self.stop_error:
+            raise error
+
+    def interruptible(self) -> Interruptible:
+        """A block that waits for something outside. Only these are cut short when the turn stops."""
+        block = Interruptible(self._waits)
+        if self.stop_error:
+            block.interrupt()
+        return block
+
+    def interrupt(self) -> None:
+        for block in self._waits:
+            block.interrupt()
+
+    def time_out(self) -> None:
+        seconds = self.agent.limits.seconds
+        self._time_limit_error = LimitError(f"The turn reached its limit of {seconds} seconds.")
+        self.interrupt()
+
+    # Writing.
+
+    def record(self, *events: Event) -> None:
+        """Note what has happened. It goes into the next commit, whatever else does."""
+        self._unsaved.append(lambda _: events)
+
+    def record_decision(self, decide: Decide) -> None:
+        """The same, for events that depend on the conversation as it is at that commit."""
+        self._unsaved.append(decide)
+
+    async def commit(self, build: Callable[[Batch], T]) -> T:
+        """Append what has been recorded, then what `build` adds. A stop does not interrupt this.
+
+        If `build` raises, or clears the batch, what was recorded waits for the next commit.
+        """
+        unsaved, self._unsaved = self._unsaved, []
+
+        def fenced(batch: Batch) -> tuple[T, bool]:
+            if not self.owns_turn:
+                raise FencedError
+            for decide in unsaved:
+                batch.decide(decide)
+            return build(batch), bool(batch.events)
+
+        saved = False
+        try:
+            result, saved = await self.session.commit(fenced)
+        finally:
+            if not saved:
+                self._unsaved[:0] = unsaved
+        return result
+
+    async def save(self) -> None:
+        """Commit what has been recorded, if anything has."""
+        if self._unsaved:
+            await self.commit(lambda _: None)
+
+    async def begin(self, decide: Callable[[Conversation, float], Sequence[Event]]) -> None:
+        """Commit what is about to happen, given the time, unless the turn has been told to stop."""
+
+        def build(batch: Batch) -> None:
+            self.raise_if_stopped()
+            batch.add(decide(batch.conversation, batch.now))
+
+        await self.commit(build)
+
+    # Calling the application.
+
+    def scope(self, call_id: str = "", origin: Event | None = None) -> Scope:
+        return Scope(
+            conversation_id=self.session.id,
+            conversation=self.conversation,
+            turn=self.turn,
+            workflow=self.agent.workflow,
+            output_type=self.agent.roles.output_type,
+            deps=self.role.deps,
+            origin=origin or self.turn.message,
+            call_id=call_id,
+        )
+
+    def hooks(self, name: str) -> list[Callable[..., Any]]:
+        """The hooks for a point of the turn: the agent's, then the message's."""
+        functions = [getattr(hooks, name) for hooks in self.role.hooks + self.message_hooks]
+        return [function for function in functions if function]
+
+    def end_hooks(self) -> list[Callable[..., Any]]:
+        """The `turn_end` hooks, as functions of the reply."""
+        return [partial(hook, Context(self.scope())) for hook in self.hooks("turn_end")]
+
+    async def call_hooks(self, name: str, subject: object, call_id: str = "") -> Deny | None:
+        for hook in self.hooks(name):
+            verdict = await self.call(f"The {name} hook", hook, Context(self.scope(call_id)), subject)
+            if isinstance(verdict, Deny) and name == "before_tool":
+                return verdict
+            if isinstance(verdict, Cancel | Deny):
+                raise TurnCancelledError(verdict.reason)
+            if isinstance(verdict, bool | str | type):  # It may well be meant as a refusal.
+                raise CallbackError(
+                    f"The {name} hook returned a {type(verdict).__name__}. "
+                    "Return None, Deny(reason) or Cancel(reason)."
+                )
+        return None
+
+    async def call(self, what: str, function: Callable[..., Any], *args: object) -> Any:
+        """Call the application's code. If it raises, so does this, with a CallbackError."""
+        await self.save()
+        try:
+            with self.interruptible():
+                return await user_code.call(self.session, function, *args)
+        except Exception as error:
+            raise user_code.blame(what, error) from error
+
+    async def text(self, what: str, source: str | Callable[[Any], Any]) -> str:
+        """Text that is given, or made by a function of the context."""
+        if isinstance(source, str):
+            return source
+        return str(await self.call(what, source, Context(self.scope())) or "")

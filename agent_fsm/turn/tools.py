@@ -1,0 +1,153 @@
+"""The second half of a step: decide which of the model's calls may run, run them, then move or pause."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic_core import ValidationError, to_json, to_jsonable_python
+
+from agent_fsm.agents.hooks import Deny
+from agent_fsm.agents.roles import Toolset
+from agent_fsm.core import decisions, lifecycle
+from agent_fsm.core import events as ev
+from agent_fsm.core.batch import Batch
+from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.errors import IllegalTransitionError, InputError
+from agent_fsm.core.messages import ToolCall, ToolResult
+from agent_fsm.core.progress import may_start
+from agent_fsm.core.turn import Call
+from agent_fsm.core.workflow import deadlines
+from agent_fsm.core.workflow.data import describe, read_back
+from agent_fsm.core.workflow.position import Position, parse_payload
+from agent_fsm.turn import user_code
+from agent_fsm.turn.calls import Cleared, run_calls
+from agent_fsm.turn.run import Run
+
+
+async def offered_tools(run: Run) -> Toolset:
+    """The only tools that can run in this step."""
+    if run.tools is None:
+        tools = Toolset() if run.turn.overrides.tools is False else run.role.tools
+        if tools.sources:
+            with run.interruptible():
+                listed = [item for source in tools.sources for item in await source.list_tools()]
+            tools = Toolset.of([*tools.by_name.values(), *listed])
+        run.tools = tools
+    return run.tools
+
+
+async def run_tools(run: Run, calls: Sequence[Call]) -> None:
+    """Give every call a result, or pause the turn for those that need approval."""
+    tools, turn_id = await offered_tools(run), run.turn.id
+    cleared: list[Cleared] = []
+    requests: list[ev.ApprovalRequested] = []
+    triggers: list[ToolCall] = []
+    for call in calls:
+        if call.call.name not in tools.by_name and _is_trigger(run, call.call.name):
+            triggers.append(call.call)
+            continue
+        verdict = await _vet(run, tools, call)
+        if isinstance(verdict, ToolResult):
+            run.record(ev.ToolFinished(verdict, message_id=turn_id))
+        elif isinstance(verdict, ev.Approval):
+            requests.append(ev.ApprovalRequested(verdict, call.call.id, message_id=turn_id))
+        elif not requests:  # A call after one that waits must wait too, to keep side effects in order.
+            cleared.append(verdict)
+    requests = await run_calls(run, cleared) + requests
+    if requests:
+        await run.commit(partial(_pause, run, requests))
+    elif triggers:
+        denials = [await run.call_hooks("before_tool", call, call.id) for call in triggers]
+        await run.begin(partial(_move, run, triggers, denials))
+
+
+def _is_trigger(run: Run, name: str) -> bool:
+    workflow = run.agent.workflow
+    if workflow is None or run.turn.overrides.tools is False:
+        return False
+    return name in workflow.model_triggers
+
+
+async def _vet(run: Run, tools: Toolset, state: Call) -> Cleared | ev.Approval | ToolResult:
+    """Clear a call to run, ask for its approval, or give it the result that says why it won't run."""
+    call = state.call
+    tool = tools.by_name.get(call.name)
+    if not may_start(state.progress, idempotent=bool(tool and tool.idempotent)):
+        return decisions.unknown_outcome(call, "the process stopped while the tool was running.")
+    if tool is None:
+        offered = ", ".join(tools.by_name) or "none"
+        return decisions.refusal(call, f"There is no tool '{call.name}' here. Tools: {offered}.")
+
+    note = ""
+    decision = state.decision(call.id)
+    if decision and not decision.approved:
+        return decisions.refusal(call, f"Not run: approval was denied. {decision.reason or ''}".strip())
+    if decision and decision.arguments is not None:
+        call = replace(call, arguments=to_json(decision.arguments).decode())
+        note = f"[Approved with these arguments in place of yours: {call.arguments}]\n"
+
+    invalid = "Not run: the arguments are not valid."
+    if call.arguments.lstrip().startswith("["):
+        return decisions.refusal(call, f"{invalid} They must be an object, not a list.")
+    try:
+        arguments = tool.signature.parse(call.arguments)
+        given = read_back(call.arguments.encode()) if tool.needs_approval else {}
+    except ValidationError as error:
+        return decisions.refusal(call, f"{invalid} {describe(error)}")
+    except Exception as error:
+        return decisions.refusal(call, f"Not run. {user_code.blame('Validating the arguments', error)}")
+
+    if not state.is_running:  # A call that is resumed has been through these already.
+        if denial := await run.call_hooks("before_tool", call, call.id):
+            return decisions.refusal(call, f"Not run: {denial.reason}")
+        if decision is None and await _needs_approval(run, tool.needs_approval, arguments):
+            return ev.Approval(call.id, call.name, _shown(given, arguments))
+    return Cleared(call, tool, arguments, note)
+
+
+async def _needs_approval(run: Run, setting: object, arguments: dict[str, Any]) -> bool:
+    return bool(await run.call("needs_approval", setting, arguments) if callable(setting) else setting)
+
+
+def _shown(given: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as the tool will get them, without the defaults that the model did not ask for."""
+    return {
+        name: to_jsonable_python(arguments.get(name, value), fallback=str)
+        for name, value in given.items()
+    }
+
+
+def _pause(run: Run, requests: list[ev.ApprovalRequested], batch: Batch) -> None:
+    run.raise_if_stopped()
+    pause = lifecycle.fire(run.conversation.state, "request_approval", message_id=run.turn.id)
+    batch.add([*requests, *pause])
+    deadlines.check(batch, run.agent.workflow)
+
+
+def _move(
+    run: Run,
+    calls: Sequence[ToolCall],
+    denials: Sequence[Deny | None],
+    conversation: Conversation,
+    now: float,
+) -> list[ev.Event]:
+    """Answer the calls that ask for moves. The first that is legal is made, after all their results."""
+    assert run.agent.workflow, "only a workflow has triggers"
+    position = Position(run.agent.workflow, conversation)
+    results: list[ToolResult] = []
+    move: list[ev.Event] = []
+    for call, denial in zip(calls, denials, strict=True):
+        try:
+            if move:
+                raise IllegalTransitionError("The conversation has already moved in this step.")
+            if denial:
+                raise IllegalTransitionError(denial.reason)
+            transition = position.choose(call.name, "model")
+            move = position.move(transition, now, parse_payload(transition, call.arguments))
+        except (IllegalTransitionError, InputError) as error:
+            results.append(decisions.refusal(call, f"Refused. {error}"))
+        else:
+            text = f"The conversation is now in the state '{transition.target}'."
+            results.append(ToolResult(call.id, call.name, text))
+    return [*(ev.ToolFinished(result, message_id=run.turn.id) for result in results), *move]
