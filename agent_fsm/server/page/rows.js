@@ -12,6 +12,16 @@ const tag = (name, words) => h(`span.tag.${name}`, words);
 const move = (e) => [h("span.node", e.source), h("span.arrow", e.trigger), h("span.node.target", e.target)];
 const note = (...words) => ["note", h("div.head", ...words)];
 
+/** One operation of a data patch, in words. */
+function dataChange([operation, path, value]) {
+  const place = path.join(".") || "data";
+  const run = ([start, removed, items]) => `${place}[${start}:${start + removed}] = ${json(items)}`;
+  if (operation === "set") return `${place} = ${json(value)}`;
+  if (operation === "splice") return value.map(run).join(", ");
+  const done = { delete: "deleted", order: "reordered", renew: "replaced" }[operation];
+  return `${place} ${done ?? `+= ${json(value)}`}`;
+}
+
 /** The kind of row, which is its CSS classes, then its content. A "minor" row shows only when it is asked for. */
 const ROWS = {
   MessageAccepted(e) {
@@ -71,9 +81,7 @@ const ROWS = {
     return ["agent", head("Agent", facts("code")), text(e.text)];
   },
   DataChanged(e) {
-    const signs = { set: "=", extend: "+=" };
-    const change = ([op, path, value]) => `${path.join(".")} ${signs[op] ? `${signs[op]} ${json(value)}` : "deleted"}`;
-    return note("Data", clipped("code", e.patch.map(change).join(", "), 300));
+    return note("Data", clipped("code", e.patch.map(dataChange).join(", "), 300));
   },
   ModelPrompted: (e) => ["workflow", head(e.correction ? "Answer sent back" : "Prompt"), text(e.text)],
   WorkflowStarted: (e) => ["note minor", h("div.head", "Workflow starts in", h("span.node", e.state))],
