@@ -55,7 +55,7 @@ async def until(condition, seconds=20):
 
 
 async def journal(machine, kind=events.Event):
-    return [event for event in await machine._worker.home.store.read(machine.id) if isinstance(event, kind)]
+    return [event for event in await machine._session.resources.store.read(machine.id) if isinstance(event, kind)]
 
 
 def assert_sound(journal):

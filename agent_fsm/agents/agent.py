@@ -1,23 +1,21 @@
 """An agent: everything about a conversation that is not the conversation."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, NoReturn, Self, TypeAlias
+from typing import Any, Generic, NoReturn, Self
 
 from typing_extensions import TypeVar
 
-from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Hooks, as_hooks
 from agent_fsm.agents.memory import Memory, Summary
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.roles import Instructions, Role, Roles, Toolset, output_shape, prepare_tools
-from agent_fsm.agents.schemas import Shape
 from agent_fsm.agents.tools import Tool, ToolSource
+from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.messages import is_storable_name
-from agent_fsm.core.workflow.parts import Wrapper
-from agent_fsm.core.errors import ChartError, ConfigurationError
 from agent_fsm.core.workflow.definition import Workflow
+from agent_fsm.core.workflow.parts import Wrapper
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.providers import resolve_model
 

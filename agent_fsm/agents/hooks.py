@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from agent_fsm.agents.context import Context
-from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult
-from agent_fsm.models.base import Request
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult
+from agent_fsm.models.base import Request
 
 
 @dataclass(frozen=True, slots=True)

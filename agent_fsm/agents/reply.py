@@ -8,11 +8,11 @@ from pydantic_core import ValidationError
 from typing_extensions import TypeVar
 
 from agent_fsm.agents.schemas import OutputType
-from agent_fsm.core.turn import Answer
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, OutputError
 from agent_fsm.core.events import Approval, Status
 from agent_fsm.core.messages import NO_USAGE, Message, ToolResult, Usage
+from agent_fsm.core.turn import Answer
 from agent_fsm.core.workflow.data import describe
 
 Output = TypeVar("Output", default=None, covariant=True)

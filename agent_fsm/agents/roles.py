@@ -7,16 +7,16 @@ from typing import Any, TypeAlias
 
 from pydantic_core import to_json
 
+from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Hooks
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.schemas import Shape
 from agent_fsm.agents.tools import Tool, ToolSource, tool
 from agent_fsm.core.errors import ChartError, ConfigurationError
 from agent_fsm.core.workflow.definition import Workflow
+from agent_fsm.core.workflow.parts import State, Transition
 from agent_fsm.models.base import Model, ModelSettings, Schema
 from agent_fsm.models.providers import resolve_model
-from agent_fsm.agents.context import Context
-from agent_fsm.core.workflow.parts import State, Transition
 
 Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
 

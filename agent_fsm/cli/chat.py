@@ -27,8 +27,8 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.lifecycle import IDLE_STATES
-from agent_fsm.runtime.host import AgentHost
 from agent_fsm.ids import new_id
+from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.inputs import check_id
 from agent_fsm.stores.base import Store
 from agent_fsm.stores.memory import MemoryStore

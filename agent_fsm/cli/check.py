@@ -8,7 +8,7 @@ from agent_fsm.cli.terminal import Screen, count, one_line
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConflictError, InputError
 from agent_fsm.core.workflow.checks import suggestion
-from agent_fsm.core.workflow.data import Draft
+from agent_fsm.core.workflow.data import read
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.stores.base import ConversationInfo
@@ -77,7 +77,7 @@ async def _misfit(workflow: Workflow, archive: Archive, info: ConversationInfo) 
     if workflow.data and info.workflow_state not in (None, *workflow.chart.final):
         data = Conversation.replay(await archive.events(info.id)).data
         try:
-            Draft(workflow.data, data)
+            read(workflow.data, data)
         except InputError as error:
             return str(error)
     return None

@@ -13,8 +13,8 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError
 from agent_fsm.core.lifecycle import IDLE_STATES
 from agent_fsm.runtime.host import AgentHost
-from agent_fsm.runtime.updates import Update
 from agent_fsm.runtime.machine import ChatAgentStateMachine
+from agent_fsm.runtime.updates import Update
 from agent_fsm.stores.base import ConversationInfo, Store
 
 

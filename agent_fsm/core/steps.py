@@ -233,10 +233,9 @@ def _action(
 def _automatic_transition(position: Position, visit: Visit) -> Transition | None:
     """Any, once the state's work is done. A guarded one sooner, if the state only waits for the user."""
     state = position.state
+    is_done = visit.dialogue is Dialogue.ANSWERED or not state.converses
     if state.run:
         is_done = "run" not in visit.pending
-    else:
-        is_done = visit.dialogue is Dialogue.ANSWERED or not state.converses
     if not is_done and (state.run or state.prompt):
         return None
     for transition in position.exits("auto"):

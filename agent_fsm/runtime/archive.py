@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from pydantic_core import from_json, to_json
 
+from agent_fsm.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
@@ -16,14 +17,12 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
     ConfigurationError,
     ConflictError,
-    Failure,
     InputError,
     StoreError,
     TurnCancelledError,
     UnknownConversationError,
 )
 from agent_fsm.core.lifecycle import AgentState
-from agent_fsm.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.runtime.inputs import MAX_ID_CHARS, check_id
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import ConversationInfo, Query, Store

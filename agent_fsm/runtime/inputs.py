@@ -10,15 +10,23 @@ from typing import Any, TypeAlias, TypedDict, TypeVar, cast, get_args
 from pydantic_core import ValidationError, to_json
 
 from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.tools import Tool
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError, StoreError
-from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, is_storable_name, well_formed
+from agent_fsm.core.messages import (
+    AssistantMessage,
+    Message,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+    is_storable_name,
+    well_formed,
+)
 from agent_fsm.core.transcript import history_fault
 from agent_fsm.core.workflow.data import describe, read_back
 from agent_fsm.ids import new_call_id, new_id
 from agent_fsm.stores import codec
 from agent_fsm.turn import user_code
-from agent_fsm.agents.tools import Tool
 
 E = TypeVar("E", bound=ev.Event)
 Image: TypeAlias = str | os.PathLike[str] | bytes

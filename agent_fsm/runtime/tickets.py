@@ -13,8 +13,8 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError
 from agent_fsm.runtime.delivery import Sender
 from agent_fsm.runtime.loop import on_host_loop
-from agent_fsm.runtime.subscriptions import Subscription
 from agent_fsm.runtime.session import Session
+from agent_fsm.runtime.subscriptions import Subscription
 
 Output = TypeVar("Output", default=None, covariant=True)
 

@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 from agent_fsm.core.errors import AgentError, StoreError
 from agent_fsm.core.events import WhenBusy
-from agent_fsm.runtime.host import AgentHost
 from agent_fsm.ids import new_id
+from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.server import wire
 

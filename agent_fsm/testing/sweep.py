@@ -169,7 +169,7 @@ class _Trial(MemoryStore):
             return
         for unused in self._replies.keys() - self._asked - {_SECOND_MESSAGE}:
             yield f"The model was never asked {unused!r}, which has replies.{suggestion(unused, self._asked)}"
-        known = {name for role in XX}
+        known = {getattr(code, "__name__", None) for code in agent.roles.code()}
         for result in (message for message in self._machine.history if message.role == "tool" and message.is_error):
             unknown = result.text.startswith("There is no tool") and result.name not in known
             if unknown or result.text.startswith("Not run: the arguments are not valid"):

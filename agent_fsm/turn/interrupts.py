@@ -18,7 +18,7 @@ class Interrupted(BaseException):
 class Interruptible:
     """A block that `interrupt` ends with Interrupted. While it runs it is a member of `group`."""
 
-    __slots__ = ("_before", "_group", "_next", "_cancels", "_task")
+    __slots__ = ("_before", "_cancels", "_group", "_next", "_task")
 
     def __init__(self, group: "set[Interruptible]", *, after: float | None = None) -> None:
         task = asyncio.current_task()

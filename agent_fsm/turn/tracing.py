@@ -1,9 +1,7 @@
 """The three places where a tracer may wrap a turn's work. Until one is installed, they do nothing."""
 
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING
 
-from agent_fsm.core.events import Event
 from agent_fsm.core.messages import ToolCall
 from agent_fsm.models.base import Completion, Model, Request
 from agent_fsm.turn.results import Report

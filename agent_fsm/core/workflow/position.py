@@ -18,7 +18,7 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.workflow.checks import suggestion
-from agent_fsm.core.workflow.data import Draft, describe
+from agent_fsm.core.workflow.data import Draft, describe, read
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import Transition
 
@@ -38,7 +38,7 @@ class Position:
     @cached_property
     def data(self) -> Any:
         model = self.workflow.data
-        return Draft(model, self.conversation.data).value if model else None
+        return read(model, self.conversation.data) if model else None
 
     def holds(self, transition: Transition) -> bool:
         if transition.guard is None:

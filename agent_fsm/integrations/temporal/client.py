@@ -1,16 +1,9 @@
 """TemporalHost: a host that appends inputs and follows journals, and leaves every turn to the workers."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from typing import Any
 
 from temporalio.client import Client
 
 from agent_fsm.agents.agent import Agent
-from agent_fsm.agents.hooks import Hooks
-from agent_fsm.core import events as ev
-from agent_fsm.core.errors import ConfigurationError, InputError
-from agent_fsm.core.lifecycle import IDLE_STATES
 from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
 from agent_fsm.runtime.host import AgentHost, Output
 from agent_fsm.stores.postgres import PostgresStore

@@ -10,9 +10,9 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
+from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.core.errors import ConfigurationError, StoreError
 from agent_fsm.integrations.temporal.workflows import HEARTBEAT_TIMEOUT, ConversationWorkflow, SweepWorkflow
-from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.stores.postgres import PostgresStore
 
 _TASK_TIMEOUT = timedelta(seconds=2)

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self
@@ -17,14 +16,11 @@ from temporalio.worker import PollerBehaviorSimpleMaximum
 from temporalio.worker import Worker as Poller
 
 from agent_fsm.agents.agent import Agent
-from agent_fsm.core import events as ev
-from agent_fsm.core.errors import AgentError, ConfigurationError, StoreError
-from agent_fsm.core.lifecycle import IDLE_STATES
+from agent_fsm.core.errors import AgentError, ConfigurationError
 from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
 from agent_fsm.log import log
 from agent_fsm.runtime.host import AgentHost
-from agent_fsm.stores.base import Notice
 from agent_fsm.stores.postgres import PostgresStore
 
 SWEEP_SECONDS = 30.0
