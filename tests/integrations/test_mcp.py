@@ -14,11 +14,12 @@ import pytest
 pytest.importorskip("mcp")
 
 from agent_fsm import Agent, AgentError, ChatAgentStateMachine, Status, ToolCall, TurnCancelledError
-from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.errors import ConfigurationError
 from agent_fsm.integrations.mcp import MCPServer, link
 from agent_fsm.testing import ScriptedModel, call
+from tests.integrations import mcp_server
 
-SCRIPT = Path(__file__).with_name("mcp_server.py")
+SCRIPT = Path(__file__).with_name("mcp_stdio.py")
 KINDS = ["stdio-modern", "stdio-legacy", "http-modern", "http-legacy"]
 
 
@@ -31,22 +32,25 @@ class Peer:
 
     def __init__(self, folder, kind):
         self.folder, self.clients, self.process, self.port = folder, [], None, 0
-        self.transport, era = kind.split("-")
-        self.command = [sys.executable, str(SCRIPT), str(folder), self.transport, era]
+        self.transport, self.era = kind.split("-")
         (folder / "log").touch()
-        self.serve()
+        self.start()
+        self.command = [sys.executable, str(SCRIPT), str(folder), str(self.port)]
 
-    def serve(self):
+    def start(self):
+        with socket.create_server(("127.0.0.1", self.port)) as listener:
+            self.port = listener.getsockname()[1]
+            self.process = mcp_server.start(self.folder, self.transport, self.era, listener)
+
+    def restart(self):
+        """Over stdio it is the client that starts another server."""
         if self.transport == "http":
             self.stop()
-            with socket.create_server(("127.0.0.1", self.port)) as listener:
-                self.port, fd = listener.getsockname()[1], listener.fileno()
-                self.process = subprocess.Popen([*self.command, str(fd)], pass_fds=[fd])
+            self.start()
 
     def stop(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
+        self.process.kill()
+        self.process.join()
 
     def client(self, token="right-token", **options):
         if self.transport == "http":
@@ -239,7 +243,7 @@ async def test_many_conversations_share_one_connection_at_once(peer):
 async def test_a_death_in_mid_call_is_an_unknown_outcome_and_the_next_use_reconnects(peer):
     server = peer.client()
     await results(server, call("grow"))
-    died, after = await results(server, call("die"), [lambda _: peer.serve(), call("a_b")])
+    died, after = await results(server, call("die"), [lambda _: peer.restart(), call("a_b")])
     assert died.is_error
     assert died.text.startswith("Outcome unknown: the MCP server gave no result")
     assert (after.is_error, after.text) == (False, "a_b")
@@ -269,7 +273,7 @@ async def test_a_server_that_dies_while_idle_costs_no_call(peer):
 async def test_a_call_that_cannot_have_arrived_is_reported_as_not_run(peer):
     server = peer.client()
     await server.list_tools()
-    peer.serve()
+    peer.restart()
     expired, again = await texts(server, call("a_b"), call("a_b"))
     assert expired.startswith("Not run: the session")
     assert again == "a_b"
@@ -311,12 +315,14 @@ async def test_a_timeout_is_an_unknown_outcome_and_cancels_the_call(peer):
 
 
 async def test_cancelling_the_turn_that_started_the_server_spares_the_others(peer):
+    (peer.folder / "silent").touch()
     server = peer.client()
     first = machine_for(server)
     await first.submit("Go.")
     await until(lambda: peer.noted("start"))
     second = asyncio.create_task(texts(server, call("a_b")))
     await first.cancel()
+    (peer.folder / "silent").unlink()
     assert await second == ["a_b"]
     assert len(peer.noted("start")) == 1
 
@@ -404,7 +410,7 @@ async def test_a_command_that_does_not_exist_is_named_without_its_arguments(tmp_
 async def test_a_server_that_exits_at_once_fails_the_turn_and_is_tried_again(peer):
     server = peer.client()
     (peer.folder / "broken").touch()
-    assert "mcp_server.py': it exited" in await failure(server)
+    assert "mcp_stdio.py': it exited" in await failure(server)
     (peer.folder / "broken").unlink()
     assert await texts(server, call("a_b")) == ["a_b"]
 
