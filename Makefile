@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test diagrams drill bench
+.PHONY: demo test test-slow diagrams drill bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)")
@@ -13,7 +13,11 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow" --numprocesses auto --dist worksteal
+
+# One at a time, because the model takes every core.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow
 
 diagrams: $(VENV)/.dev
 	$(BIN)/python diagrams/generate.py

@@ -1,11 +1,45 @@
 import os
+import shutil
+import signal
+import sys
 from contextlib import contextmanager
 
 import pytest
 
-from agent_fsm import MemoryStore, SQLiteStore
-from agent_fsm.stores.postgres import PostgresStore
+from agent_fsm import MemoryStore, ModelError, PostgresStore, SQLiteStore
+from agent_fsm.models.local.weights import SMALL_MODEL, find_weights
 from tests import services
+
+SLOW_FIXTURES = {"small_model", "chromium", "temporal"}
+
+
+def pytest_configure():
+    # A shell starts a background job with these ignored, and every process that a test starts would inherit that.
+    # A handler is not inherited.
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+    # Containers often turn the bytecode cache off. Hundreds of processes would then each compile the package.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, which then have work while a test waits for a timeout."""
+    return min((os.cpu_count() or 1) + 1, 8)
+
+
+def pytest_itemcollected(item):
+    starts_its_own_temporal = services.Temporal.__name__ in item.function.__code__.co_names
+    if starts_its_own_temporal or SLOW_FIXTURES.intersection(item.fixturenames):
+        item.add_marker("slow")
+
+
+def missing(reason):
+    """Skip a test that needs what this machine lacks. In CI, where everything is installed, fail it."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 @contextmanager
@@ -13,7 +47,7 @@ def running(kind):
     try:
         server = kind()
     except services.MissingProgramError as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+        missing(str(error))
     with server:
         yield server
 
@@ -44,6 +78,21 @@ def temporal():
     # Its limit on a workflow's history is low, so that ordinary tests pass through continue-as-new.
     with running(lambda: services.Temporal("limit.historyCount.suggestContinueAsNew=100")) as server:
         yield server.address
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """The path of the browser."""
+    return shutil.which("chromium") or shutil.which("chromium-browser") or missing("There is no chromium on PATH.")
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """Downloads the small real model, unless it is cached."""
+    try:
+        find_weights(SMALL_MODEL)
+    except ModelError as error:
+        missing(str(error))
 
 
 @pytest.fixture(params=["memory", "sqlite", "postgres"])

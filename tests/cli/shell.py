@@ -24,6 +24,14 @@ def example(name):
     return (str(ROOT / "examples" / f"{name}.py"),)
 
 
+class Process(subprocess.Popen):
+    """Leaving its `with` kills it. Popen would wait, and a test that had failed would hang."""
+
+    def __exit__(self, *error):
+        self.kill()
+        super().__exit__(*error)
+
+
 class Shell:
     """A working folder, and an environment with none of the user's settings, keys or data."""
 
@@ -42,14 +50,11 @@ class Shell:
     def start(self, *arguments, **options):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, *self.program, *arguments]
-        return subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes | options)
+        return Process(command, cwd=self.folder, env=self.env, **pipes | options)
 
     def run(self, *arguments, input="", status=0):
         with self.start(*arguments) as process:
-            try:
-                out, err = process.communicate(input.encode() if isinstance(input, str) else input, 4 * PATIENCE)
-            finally:
-                process.kill()
+            out, err = process.communicate(input.encode() if isinstance(input, str) else input, 4 * PATIENCE)
         done = subprocess.CompletedProcess(arguments, process.returncode, out.decode(), err.decode())
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == status, done
@@ -99,6 +104,7 @@ class Terminal:
     def type(self, keys, *, after=None):
         if after:
             self.expect(after)
+        if "\x03" in keys:
             time.sleep(0.1)  # readline misses a signal that comes between its prompt and its wait.
         os.write(self._fd, keys.encode())
 

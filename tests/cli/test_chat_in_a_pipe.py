@@ -41,7 +41,7 @@ def test_a_closed_pipe_is_quiet_and_stops_the_chat(shell, serve):
     server = serve(answer("Yes."))
     with shell.start("chat") as process:
         process.stdout.close()
-        assert process.communicate(b"a\nb\nc\n")[1] == b""
+        assert process.communicate(b"a\nb\nc\n", 60)[1] == b""
     assert len(server.requests) == 1
 
 

@@ -127,9 +127,9 @@ def test_follow_ends_when_the_conversation_is_deleted(shell, hello):
 
 def test_an_export_is_private_overwrites_nothing_and_imports(shell, hello):
     shell.run("conversations", "export", "hello", "-o", "hello.jsonl")
-    with (shell.folder / "redirected").open("wb") as file, shell.start("conversations", "export", "hello", stdout=file):
-        pass
     saved, redirected = shell.folder / "hello.jsonl", shell.folder / "redirected"
+    with redirected.open("wb") as file, shell.start("conversations", "export", "hello", stdout=file) as process:
+        assert process.wait(60) == 0
     assert mode(saved) == mode(redirected) == 0o600
     assert saved.read_bytes() == redirected.read_bytes()
     assert "already exists" in shell.refusal("conversations", "export", "hello", "-o", "s.db")

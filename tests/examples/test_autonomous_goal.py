@@ -36,10 +36,8 @@ def test_it_goes_on_after_kill_9(tmp_path):
     shell, arguments = Shell(tmp_path, example("autonomous_goal")), ("--store", "goal.db", "--failure-rate")
     with shell.use(WireServer(answer(STEP), answer(STEP), stream(HANG), answer(STEP))) as server:
         with shell.start(*arguments, "0") as process:
-            try:
-                until(lambda: len(server.requests) == 3)
-            finally:
-                process.kill()
+            until(lambda: len(server.requests) == 3)
+            process.kill()
         lines = shell.run(*arguments, "0.3", "--seed", "1").stdout.splitlines()
     assert "retrying" in lines[0]
     assert [line for line in lines if line[0] != " "] == ["total = 15", "total = 20", "Reached 20, for a target of 20."]

@@ -94,16 +94,24 @@ async def test_cells_stay_text_and_a_row_that_cannot_be_labelled_says_why(tmp_pa
 
 
 async def test_concurrency_is_bounded(tmp_path):
-    active = Counter()
+    active, full, release = Counter(), asyncio.Event(), asyncio.Event()
 
-    async def slow(request):
+    async def held(request):
         active["now"] += 1
         active["most"] = max(active["most"], active["now"])
-        await asyncio.sleep(0.02)
+        if active["now"] == 3:
+            full.set()
+        await release.wait()
         active["now"] -= 1
         return judge(request)
 
-    await run(model_of(slow), job_for(tmp_path, many(12), concurrency=3))
+    running = asyncio.create_task(run(model_of(held), job_for(tmp_path, many(12), concurrency=3)))
+    await asyncio.wait_for(full.wait(), 60)
+    # A fourth row that was free to start would reach the model before a whole later job ends.
+    (tmp_path / "later").mkdir()
+    await run(model_of(judge), job_for(tmp_path / "later", many(12), concurrency=3))
+    release.set()
+    await running
     assert active["most"] == 3
 
 
@@ -147,10 +155,8 @@ def test_a_resume_after_kill_9_redoes_no_finished_row(tmp_path):
 
     with shell.use(WireServer(reply)):
         with shell.start(*arguments) as process:
-            try:
-                until(lambda: len(asked) == BATCH + 24)
-            finally:
-                process.kill()
+            until(lambda: len(asked) == BATCH + 24)
+            process.kill()
         with closing(sqlite3.connect(job.folder / "rows.db")) as database:
             finished = {text for (text,) in database.execute("SELECT text FROM rows WHERE sentiment IS NOT NULL")}
         shell.run(*arguments)

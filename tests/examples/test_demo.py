@@ -36,7 +36,6 @@ def test_a_refused_key_is_said_once(shell):
     assert "Bad key." in line
 
 
-@pytest.mark.local_model
-def test_the_real_model_calls_the_tool(shell):
+def test_the_real_model_calls_the_tool(shell, small_model):
     shown = shell.run().stdout
     assert f"multiply {1234 * 5678}" in shown and "3 of 3 answered" in shown

@@ -13,6 +13,15 @@ from tests.wire_server import HANG, WireServer, answer, chunk, plain, stream, to
 RECORDINGS = ROOT.parent / "shared/recordings/arxiv"
 MARKUP = "1. <img src=x> [a](http://a.invalid) ![b](c) *d* `e` $f$ &amp; | ~~g~~ \\ ](h) #"
 
+# Runs a script without the three seconds that the arxiv package waits between requests. They are for arXiv's sake.
+WITHOUT_PAUSES = """
+import arxiv, functools, os, runpy, sys
+arxiv.Client = functools.partial(arxiv.Client, delay_seconds=0)
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
 
 def feed(*papers, total=None):
     entries = "".join(
@@ -54,6 +63,11 @@ def shell(tmp_path):
     return Shell(tmp_path, example("research_assistant"))
 
 
+@pytest.fixture
+def no_pauses(shell):
+    shell.program = ("-c", WITHOUT_PAUSES, *shell.program)
+
+
 def report(shell):
     return (shell.folder / "out/report.md").read_text("utf-8")
 
@@ -84,7 +98,7 @@ def test_each_paper_is_summarised_alone_and_one_failure_stops_nothing(shell):
     assert "[Cats](https://arxiv.org/abs/cs/3)" in text
 
 
-def test_a_question_sees_the_summaries_and_can_search(shell):
+def test_a_question_sees_the_summaries_and_can_search(shell, no_pauses):
     replies = answer("Ants work."), tool_calls(("search_papers", '{"query": "wasps"}')), answer("Wasps sting.")
     pages = feed(("abs/1", "Ants", "On ants.")), feed(("abs/2", "Wasps", "On wasps."))
     with arxiv(*pages) as (options, queries), shell.use(WireServer(*replies)) as server:
@@ -104,7 +118,7 @@ def test_titles_abstracts_and_summaries_stay_text(shell):
 
 
 @pytest.mark.parametrize("flawed", [feed(total=1), (200, feed(("abs/1", "Ants", "On ants."))[1][:-30]), (503, b"")])
-def test_an_empty_or_cut_page_is_asked_for_again(shell, flawed):
+def test_an_empty_or_cut_page_is_asked_for_again(shell, no_pauses, flawed):
     with arxiv(flawed, feed(("abs/1", "Ants", "On ants."))) as (options, queries), shell.use(WireServer(answer("Ok."))):
         shell.run(*options)
     assert len(queries) == 2 and "> On ants." in report(shell)
@@ -157,7 +171,7 @@ def test_ctrl_c_keeps_what_is_done_and_a_useless_run_keeps_the_last_report(shell
 
 
 @pytest.mark.skipif(not RECORDINGS.is_dir(), reason="needs the arXiv recordings")
-def test_recorded_replies(shell):
+def test_recorded_replies(shell, no_pauses):
     def recorded(*names, status=200):
         return arxiv(*((status, (RECORDINGS / f"{name}.xml").read_bytes()) for name in names))
 
@@ -169,8 +183,7 @@ def test_recorded_replies(shell):
             assert "refused the query" in shell.run(*options, status=1).stderr
 
 
-@pytest.mark.local_model
-def test_the_real_model_writes_a_report(shell):
+def test_the_real_model_writes_a_report(shell, small_model):
     text = "We counted ants in ten gardens for a year. Gardens with more trees had twice as many ants."
     with arxiv(feed(("abs/1", "Ants in gardens", text))) as (options, _):
         shell.run(*options)

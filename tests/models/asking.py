@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from agent_fsm.core.errors import ModelError
-from agent_fsm.core.messages import UserMessage
+from agent_fsm import OpenAIChat, UserMessage
+from agent_fsm.errors import ModelError
 from agent_fsm.models.base import Request, Schema
-from agent_fsm.models.chat import OpenAIChat
 from tests.wire_server import WireServer
 
 SHARED = Path(__file__).parents[3] / "shared"

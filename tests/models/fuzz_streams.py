@@ -13,9 +13,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["agent_fsm.models"]):
+    from agent_fsm import OpenAIChat, OpenAIResponses
     from agent_fsm.models.base import Completion, Request
-    from agent_fsm.models.chat import ChatReader, OpenAIChat
-    from agent_fsm.models.responses import OpenAIResponses, ResponsesReader
+    from agent_fsm.models.chat import ChatReader
+    from agent_fsm.models.responses import ResponsesReader
 
 from tests.models.asking import read
 from tests.models.test_requests import THOUGHTFUL_CALL

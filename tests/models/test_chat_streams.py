@@ -6,9 +6,8 @@ from email.utils import formatdate
 
 import pytest
 
-from agent_fsm.core import errors
-from agent_fsm.core.errors import ModelError, TransientModelError
-from agent_fsm.core.messages import Usage
+from agent_fsm import Usage, errors
+from agent_fsm.errors import ModelError, TransientModelError
 from tests.models.asking import served
 from tests.wire_server import CUT, DONE, HANG, Reply, chunk, encode, plain, stream, usage
 

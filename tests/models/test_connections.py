@@ -13,10 +13,9 @@ import anyio
 import openai
 import pytest
 
-from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
-from agent_fsm.models.chat import OpenAIChat
+from agent_fsm import OpenAIChat, OpenAIResponses
+from agent_fsm.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
 from agent_fsm.models.providers import PROVIDERS, resolve_model
-from agent_fsm.models.responses import OpenAIResponses
 from tests.models.asking import HELLO, Deltas, ask, served
 from tests.wire_server import DONE, HANG, Reply, WireServer, answer, chunk, plain, stream
 
@@ -114,7 +113,7 @@ def test_one_model_serves_several_threads_and_loops():
 
 PROGRAM = """
 import asyncio, resource, sys, threading
-from agent_fsm.models.chat import OpenAIChat
+from agent_fsm import OpenAIChat
 from tests.models.asking import ask
 model = OpenAIChat("m", base_url=sys.argv[1])
 asyncio.run(ask(model))

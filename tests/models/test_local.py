@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,19 +22,18 @@ import pytest
 from huggingface_hub import cached_assets_path, hf_hub_download
 from pydantic import BaseModel, Field
 
-from agent_fsm import Agent, ChatAgentStateMachine
-from agent_fsm.core.errors import (
+from agent_fsm import Agent, AssistantMessage, ChatAgentStateMachine, ModelSettings, ToolCall, ToolResult, UserMessage
+from agent_fsm.errors import (
     ConfigurationError,
     ContextOverflowError,
     MissingExtraError,
-    ModelError,
     TruncatedError,
 )
-from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import ModelSettings, Request, Schema
+from agent_fsm.models.base import Request, Schema
 from agent_fsm.models.local import LocalModel
 from agent_fsm.models.local.server import shared_server
 from agent_fsm.models.local.weights import SMALL_MODEL, find_weights
+from tests.cli.shell import Process
 
 GREEDY = ModelSettings(temperature=0)
 WEATHER = Schema(
@@ -49,7 +49,7 @@ AFTER_A_CALL = [
 SCRIPT = """
 import asyncio, sys, types
 from agent_fsm.models.base import Request
-from agent_fsm.core.messages import UserMessage
+from agent_fsm import UserMessage
 from agent_fsm.models.local import LocalModel
 model = LocalModel(*sys.argv[1:])
 async def ask(text, on_text=len):
@@ -71,20 +71,22 @@ async def ask(model, said, sink=None, settings=GREEDY, **fields):
     return (await model.complete(request, Deltas() if sink is None else sink)).message
 
 
-def start(code, *arguments, **environment):
-    command = [sys.executable, "-Wall", "-c", SCRIPT + code, *arguments]
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=os.environ | environment, stdout=pipe, stderr=pipe, text=True)
+@pytest.fixture
+def start():
+    """Run code after SCRIPT, in a process that does not outlive the test."""
+    with ExitStack() as stack:
+
+        def start(code, *arguments, **environment):
+            command = [sys.executable, "-Wall", "-c", SCRIPT + code, *arguments]
+            pipe = subprocess.PIPE
+            process = Process(command, env=os.environ | environment, stdout=pipe, stderr=pipe, text=True)
+            return stack.enter_context(process)
+
+        yield start
 
 
 @pytest.fixture(scope="module")
-def smol():
-    try:
-        find_weights(SMALL_MODEL)
-    except ModelError as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
+def smol(small_model):
     return LocalModel(SMALL_MODEL)
 
 
@@ -134,7 +136,6 @@ def hub(tmp_path):
         server.shutdown()
 
 
-@pytest.mark.local_model
 class TestTheSmallModel:
     async def test_a_machine_runs_a_tool_turn_and_then_a_plain_one(self, smol):
         cities = []
@@ -203,14 +204,14 @@ class TestTheSmallModel:
         with pytest.raises(HTTPError, match="401"):
             build_opener(ProxyHandler({})).open(f"{url}/chat/completions", b"{}")
 
-    def test_once_cached_it_runs_silently_on_several_loops_with_no_hub_or_proxy(self, smol, hub):
+    def test_once_cached_it_runs_silently_on_several_loops_with_no_hub_or_proxy(self, smol, hub, start):
         proxies = dict.fromkeys(["http_proxy", "HTTP_PROXY", "all_proxy"], hub.url) | {"no_proxy": "", "NO_PROXY": ""}
         code = "for _ in range(2): print('Paris' in asyncio.run(ask('What is the capital of France?')))"
         process = start(code, SMALL_MODEL, HF_ENDPOINT=hub.url, **proxies)
         assert process.communicate() == ("True\nTrue\n", "")
         assert process.returncode == 0 and not hub.asked
 
-    def test_ctrl_c_during_an_answer_exits_cleanly(self, smol):
+    def test_ctrl_c_during_an_answer_exits_cleanly(self, smol, start):
         code = "try: asyncio.run(ask('Tell me a long story.', lambda _: print(flush=True)))\n"
         process = start(code + "except KeyboardInterrupt: sys.exit(7)", SMALL_MODEL)
         process.stdout.readline()
@@ -267,7 +268,7 @@ NATIVE_TEMPLATE = """\
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
 
-def test_construction_imports_none_of_the_extra():
+def test_construction_imports_none_of_the_extra(start):
     process = start("print({'xllamacpp', 'huggingface_hub', 'gguf', 'numpy'} & set(sys.modules))")
     assert process.communicate() == ("set()\n", "")
 
@@ -289,7 +290,7 @@ async def test_a_bad_path_is_explained_and_tried_afresh(tmp_path):
         await ask(model, "Hi")
 
 
-def test_when_the_default_cannot_be_downloaded_the_error_names_the_small_model(hub):
+def test_when_the_default_cannot_be_downloaded_the_error_names_the_small_model(hub, start):
     error = start("asyncio.run(ask('Hi'))", **hub.environment).communicate()[1].splitlines()[-1]
     assert "ModelError" in error and "Qwen/Qwen3-1.7B-GGUF" in error and f"local:{SMALL_MODEL}" in error
 
@@ -302,7 +303,7 @@ def test_when_the_default_cannot_be_downloaded_the_error_names_the_small_model(h
         (":Q2_K", []),
     ],
 )
-def test_only_the_chosen_build_is_downloaded(hub, quant, fetched):
+def test_only_the_chosen_build_is_downloaded(hub, start, quant, fetched):
     hub.files = ["m-BF16.gguf", "m-Q8_0.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf"]
     hub.files += ["big/m-F16-00001-of-00002.gguf", "big/m-F16-00002-of-00002.gguf"]
     code = "from agent_fsm.models.local.weights import find_weights; print(find_weights(model.spec))"
@@ -314,7 +315,7 @@ def test_only_the_chosen_build_is_downloaded(hub, quant, fetched):
         assert "no Q2_K build" in errors and "m-Q8_0" in errors
 
 
-def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
+def test_ctrl_c_does_not_wait_for_a_download(tmp_path, start):
     with socket.create_server(("127.0.0.1", 0)) as stalled:
         code = "try: asyncio.run(ask('Hi'))\nexcept KeyboardInterrupt: sys.exit(7)"
         url = f"http://127.0.0.1:{stalled.getsockname()[1]}"
@@ -362,7 +363,6 @@ NEEDS_NONE = [
 ]
 
 
-@pytest.mark.local_model
 async def test_accuracy_on_prompts_that_it_was_not_tuned_on(smol):
     called = reported = answered = 0
     for tools, said, tool, values, result, expected in NEEDS_A_TOOL:

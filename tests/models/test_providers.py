@@ -4,10 +4,9 @@ import traceback
 
 import pytest
 
-from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError
-from agent_fsm.models.chat import OpenAIChat
+from agent_fsm import OpenAIChat, OpenAIResponses
+from agent_fsm.errors import AuthenticationError, ConfigurationError, ModelError
 from agent_fsm.models.providers import PROVIDERS, resolve_model
-from agent_fsm.models.responses import OpenAIResponses
 from tests.models.asking import ask
 from tests.wire_server import WireServer, answer, plain
 

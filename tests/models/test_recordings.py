@@ -4,10 +4,8 @@ import json
 
 import pytest
 
-from agent_fsm.core.errors import TransientModelError, TruncatedError
-from agent_fsm.core.messages import NO_USAGE, Usage
-from agent_fsm.models.chat import OpenAIChat
-from agent_fsm.models.responses import OpenAIResponses
+from agent_fsm import OpenAIChat, OpenAIResponses, Usage
+from agent_fsm.errors import TransientModelError, TruncatedError
 from tests.models.asking import SHARED, served
 from tests.wire_server import plain, stream
 
@@ -67,5 +65,5 @@ async def test_the_wire_cases_report_their_usage():
     assert cases
     for case in cases:
         replies = [stream(*reply["sse"]) if "sse" in reply else plain(200, reply["json"]) for reply in case["replies"]]
-        total = sum([(await served(reply)).usage for reply in replies], NO_USAGE)
+        total = sum([(await served(reply)).usage for reply in replies], Usage())
         assert [total.input_tokens, total.output_tokens] == case["expect"]["usage"]

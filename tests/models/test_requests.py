@@ -3,10 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from agent_fsm.core.errors import ConfigurationError, ModelError
-from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import ModelSettings, Request, Schema
-from agent_fsm.models.chat import OpenAIChat
+from agent_fsm import AssistantMessage, ModelSettings, OpenAIChat, ToolCall, ToolResult, UserMessage
+from agent_fsm.errors import ConfigurationError, ModelError
+from agent_fsm.models.base import Request, Schema
 from tests.models.asking import HELLO, TOOLS, ask
 from tests.wire_server import DONE, WireServer, answer, chunk, plain, stream
 

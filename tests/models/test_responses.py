@@ -3,10 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from agent_fsm.core import errors
-from agent_fsm.core.messages import ToolResult, Usage, UserMessage
-from agent_fsm.models.base import ModelSettings, Request, Schema
-from agent_fsm.models.responses import OpenAIResponses
+from agent_fsm import ModelSettings, OpenAIResponses, ToolResult, Usage, UserMessage, errors
+from agent_fsm.models.base import Request, Schema
 from tests.models.asking import HELLO, ask, served
 from tests.wire_server import DONE, WireServer, plain, stream
 

@@ -1,4 +1,3 @@
-import os
 import shutil
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -34,16 +33,13 @@ def serve(stack):
 
 
 @pytest.fixture
-async def page():
+async def page(chromium):
     """A page in real Chromium. Any error in it, and any breach of its content policy, fails the test."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("There is no chromium on PATH.")
     from playwright.async_api import async_playwright, expect
 
     expect.set_options(timeout=20_000)
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=path, args=OFFLINE)
+        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
         page, faults = await browser.new_page(viewport={"width": 1400, "height": 900}), []
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))

@@ -16,9 +16,20 @@ def client_for(url):
     return httpx2.AsyncClient(base_url=url, trust_env=False, timeout=30)
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config):
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self):
+        """Uvicorn's own looks at `should_exit` only ten times a second, and every test would wait for that."""
+        await self.on_tick(0)
+        await self.stopping.wait()
+
+
 @asynccontextmanager
 async def serving(app, lifespan="off"):
-    server = uvicorn.Server(uvicorn.Config(app, lifespan=lifespan, log_config=None, proxy_headers=False))
+    server = _Server(uvicorn.Config(app, lifespan=lifespan, log_config=None, proxy_headers=False))
     server.capture_signals = nullcontext
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -29,6 +40,7 @@ async def serving(app, lifespan="off"):
                 yield client
         finally:
             server.should_exit = True
+            server.stopping.set()
             server.config.timeout_graceful_shutdown = 0.2
             await task
 
@@ -37,16 +49,13 @@ async def serving(app, lifespan="off"):
 def command(shell, *arguments):
     """A server in a process of its own, whose address is at `.url`."""
     with shell.start(*arguments, "--port", "0") as process:
-        try:
-            said = ""
-            while not (found := re.search(r"http://\S+", said)):
-                line = process.stderr.readline().decode()
-                assert line, said
-                said += line
-            process.url = found[0]
-            yield process
-        finally:
-            process.kill()
+        said = ""
+        while not (found := re.search(r"http://\S+", said)):
+            line = process.stderr.readline().decode()
+            assert line, said
+            said += line
+        process.url = found[0]
+        yield process
 
 
 @asynccontextmanager

@@ -101,15 +101,12 @@ async def test_inspect_watches_a_store_that_another_process_writes(shell):
 
 async def test_with_temporal_a_worker_runs_the_turn(shell, postgres_url, temporal):
     shared = ("bots:agent", "--store", postgres_url, "--temporal", temporal)
-    with command(shell, "serve", *shared) as server, shell.start("worker", *shared) as worker:
-        try:
-            async with client_for(server.url) as client, stream(client, "a") as reader:
-                assert (await say(client, "a", "hi")).json()["text"] == "re: hi"
-                assert ids(await reader.until_ready()) == list(range(1, 8))
-                server.terminate()
-                assert server.wait(30) == 0
-        finally:
-            worker.kill()
+    with command(shell, "serve", *shared) as server, shell.start("worker", *shared):
+        async with client_for(server.url) as client, stream(client, "a") as reader:
+            assert (await say(client, "a", "hi")).json()["text"] == "re: hi"
+            assert ids(await reader.until_ready()) == list(range(1, 8))
+            server.terminate()
+            assert server.wait(30) == 0
 
 
 @pytest.mark.parametrize("source", ["environment", "file"])

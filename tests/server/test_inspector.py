@@ -183,9 +183,13 @@ async def test_a_double_click_decides_one_call_and_the_card_fits_a_phone(serve, 
     await button(page, "Approve").last.click()
     await expect(button(page, "Approve")).to_have_count(1)
     await button(page, "Approve").hover()
+    methods = []
+    page.on("request", lambda request: methods.append(request.method))
     await page.mouse.down(click_count=2)
     await page.mouse.up(click_count=2)
-    await page.wait_for_timeout(300)
+    async with page.expect_response("**/health"):  # A request that the click had made would come before this one.
+        await page.evaluate("fetch('health')")
+    assert "POST" not in methods
     assert (paid, len(machine.pending_approvals)) == ([], 1)
 
 

@@ -77,13 +77,20 @@ async def test_reading_follows_a_writer_and_neither_writes_nor_fires_deadlines(t
 
 
 async def test_reading_passes_on_the_deltas_that_a_store_relays():
+    listeners = []
+
     class Relaying(MemoryStore):
+        async def watch(self, listener):
+            listeners.append(listener)
+            return await super().watch(listener)
+
         def relay(self, id, seq, delta: TextDelta):
-            self._notify(Notice(id, seq, delta=delta))
+            for listener in listeners:
+                listener(Notice(id, seq, delta=delta))
 
     async with AgentHost(agent_for(["Hello", gate := Gate()]), store=Relaying()) as host:
         async with serving(create_read_only_app(host.store)) as client, stream(client, "a") as reader:
-            await until(lambda: len(host.store._listeners) == 2)
+            await until(lambda: len(listeners) == 2)
             await (await host.open("a")).submit("hi")
             *_, started, delta = await reader.until("TextDelta")
             gate.open()
