@@ -266,7 +266,12 @@ async def test_a_server_that_dies_while_idle_costs_no_call(peer):
     [pid] = await texts(server, call("pid"))
     os.kill(int(pid), signal.SIGKILL)
     await until(lambda: not peer.running())
+    async with asyncio.timeout(30):  # The client sees the exit on another thread. Until then, listing sends nothing.
+        while not peer.running():
+            await server.list_tools()
+            await asyncio.sleep(0.01)
     assert await texts(server, call("a_b")) == ["a_b"]
+    assert peer.noted("call") == ["pid", "a_b"]
 
 
 @on("http-legacy")
