@@ -188,7 +188,7 @@ def _read_export(lines: Iterable[str], name: str) -> dict[str, Sequence[ev.Event
             events += _read_line(line, f"Line {number} of {name}")
         if len(events) != count or not events:
             raise InputError(f"{name} is cut short: it has {len(events)} of the {count} events of {id!r}.")
-        family[id] = events
+        family[id] = codec.upgrade(events, version)
     if not family:
         raise InputError(f"{name} is empty.")
     return family

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
@@ -22,12 +22,19 @@ class ConversationInfo:
     workflow_state: str | None = None
     deadline: float | None = None
     parent: str | None = None
+    agent: str | None = None
+    """The name of its agent, which is "" for an unnamed one. None means that it has never been assigned one."""
+
+
+INFO_FIELDS = tuple(field.name for field in fields(ConversationInfo))
 
 
 def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
     """The fields of a ConversationInfo that an append sets."""
     changes: dict[str, Any] = {"seq": events[-1].seq, "updated": events[-1].time}
     for event in events:
+        if event.agent is not None:
+            changes["agent"] = event.agent.name
         if replaces_deadline(event):
             changes["deadline"] = event.at if isinstance(event, ev.DeadlineSet) else None
         match event:
@@ -49,6 +56,7 @@ class Query:
     updated_before: float | None = None
     parent: str | None = None
     id: str | None = None
+    agent: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.states, str):
@@ -67,7 +75,7 @@ class Notice:
 
 
 Listener: TypeAlias = Callable[[Notice | None], None]
-"""Called on the event loop. None means that notices may have been missed."""
+"""Called on the event loop that called `watch`. None means that notices may have been missed."""
 
 
 class Write(asyncio.Future[Any]):
@@ -78,10 +86,16 @@ class Write(asyncio.Future[Any]):
 
 
 class Ownership(Protocol):
-    """One host's standing among those that share a store."""
+    """One host's identity among those that share a store.
+
+    Any event loop may call it. In a forked child it is another host, with a name of its own.
+    """
 
     async def name(self) -> str:
-        """What the journal calls this host. From the first call on, other hosts can tell that it is alive."""
+        """What the journal calls this host. From the first call on, other hosts can tell that it is alive.
+
+        If it raises StoreError, it may be called again.
+        """
 
     async def may_take(self, conversation_id: str, claimant: str | None) -> bool:
         """Whether this host may run the conversation's turn now, given the host that last claimed it."""
@@ -91,7 +105,7 @@ class Ownership(Protocol):
 
 
 class Store(Protocol):
-    """Journals by conversation id. Every method raises StoreError when it fails."""
+    """Journals by conversation id. Any event loop may call it. Every method raises StoreError when it fails."""
 
     def append(self, id: str, events: Sequence[ev.Event]) -> Awaitable[None]:
         """Store all of the events durably, or none. Raise ConflictError unless they are numbered from the end."""
@@ -109,13 +123,17 @@ class Store(Protocol):
         """Erase a conversation for good, provided that it ends at `seq` if that is given. Say whether it did."""
 
     async def watch(self, listener: Listener) -> Callable[[], None]:
-        """Tell a listener of every later append and deletion, by any process, until the result is called."""
+        """Tell a listener of every later append and deletion, by any process, until the result is called.
+
+        Any thread may call the result. A store may leave out the deletion of a conversation that it has never read,
+        written or given a notice of.
+        """
 
     def relay(self, id: str, seq: int, delta: ev.Delta) -> None:
         """Pass a delta to the watchers in other processes, if this store can. It never blocks or raises."""
 
     def ownership(self) -> Ownership:
-        """A new standing for a host, held by a lock that dies with its process."""
+        """A new identity for a host, held by a lock that dies with its process."""
 
     async def aclose(self) -> None:
         """Release files and connections. Using the store again reopens them."""

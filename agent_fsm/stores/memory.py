@@ -5,32 +5,43 @@ import heapq
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from agent_fsm.core.errors import ConflictError
 from agent_fsm.core.events import Delta, Event
-from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Query, info_changes
+from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Ownership, Query, info_changes
+from agent_fsm.stores.delivery import Listeners
+from agent_fsm.stores.per_process import ProcessKey, fork_safe_lock, this_process
+
+_lock = fork_safe_lock()
+"""Guards every store's journals and indexes. Nothing waits while it is held, so one serves them all."""
 
 
 class MemoryStore:
     """Keeps journals in a dictionary. It is what a machine or a host uses unless it is given a store."""
 
-    __slots__ = ("_children", "_hosts", "_infos", "_journals", "_listeners")
+    __slots__ = ("_by_agent", "_children", "_hosts", "_infos", "_journals", "_listeners")
 
     def __init__(self) -> None:
         self._journals: dict[str, list[Event]] = {}
         self._infos: dict[str, ConversationInfo] = {}
-        self._listeners: list[Listener] = []
-        self._hosts: list[str] = []
+        self._listeners = Listeners()
+        self._hosts: dict[str, ProcessKey] = {}
         self._children: dict[str, set[str]] = {}
+        self._by_agent: dict[str, set[str]] | None = None
+        """The conversations that each agent has had. It is built by the first query that needs it."""
 
     def add(self, id: str, events: Sequence[Event]) -> None:
         """`append`, with no event loop."""
-        if (length := len(self._journals.get(id, ()))) != events[0].seq - 1:
-            raise ConflictError(f"Conversation {id!r} ends at event {length}, not {events[0].seq - 1}.")
-        self._journals.setdefault(id, []).extend(events)
-        if length == 0 and (parent := info_changes(events).get("parent")):
-            self._children.setdefault(parent, set()).add(id)
+        with _lock:
+            length = len(self._journals.get(id, ()))
+            if length != events[0].seq - 1:
+                raise ConflictError(f"Conversation {id!r} ends at event {length}, not {events[0].seq - 1}.")
+            self._journals.setdefault(id, []).extend(events)
+            parent = info_changes(events).get("parent") if length == 0 else None
+            if parent:
+                self._children.setdefault(parent, set()).add(id)
+            if self._by_agent is not None:
+                _index_agents(self._by_agent, id, events)
         if self._listeners:
             self._notify(Notice(id, events[-1].seq, info_changes(events).get("deadline")))
 
@@ -45,48 +56,56 @@ class MemoryStore:
         return self._journals.get(id, [])[after : None if limit is None else after + limit]
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
-        ids = self._journals if query.parent is None else self._children.get(query.parent, ())
-        matches = (
-            info
-            for info in self._current_infos(ids if query.id is None else [query.id])
-            if info.id > after
-            and (query.states is None or info.state in query.states)
-            and query.workflow_state in (None, info.workflow_state)
-            and (query.updated_before is None or info.updated < query.updated_before)
-            and query.parent in (None, info.parent)
-        )
-        return heapq.nsmallest(limit, matches, key=lambda info: info.id)
+        with _lock:
+            infos = self._current_infos(self._candidates(query))
+            matches = (info for info in infos if info.id > after and _matches(info, query))
+            return heapq.nsmallest(limit, matches, key=lambda info: info.id)
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
-        timed = (
-            info for info in self._current_infos(self._journals) if info.deadline is not None and info.parent is None
-        )
-        return heapq.nsmallest(limit, timed, key=lambda info: info.deadline or 0)
+        with _lock:
+            infos = self._current_infos(self._journals)
+            timed = (info for info in infos if info.deadline is not None and info.parent is None)
+            return heapq.nsmallest(limit, timed, key=lambda info: info.deadline or 0)
 
     async def delete(self, id: str, *, seq: int | None = None) -> bool:
-        if id not in self._journals or seq not in (None, len(self._journals[id])):
-            return False
-        del self._journals[id]
-        self._infos.pop(id, None)
+        with _lock:
+            if id not in self._journals or seq not in (None, len(self._journals[id])):
+                return False
+            del self._journals[id]
+            self._infos.pop(id, None)
+            for ids in (self._by_agent or {}).values():
+                ids.discard(id)
         self._notify(Notice(id, 0))
         return True
 
     async def watch(self, listener: Listener) -> Callable[[], None]:
-        self._listeners.append(listener)
-        return partial(self._listeners.remove, listener)
+        return self._listeners.add(listener)
 
     def relay(self, id: str, seq: int, delta: Delta) -> None:
         pass
 
-    def ownership(self) -> "_Membership":
-        return _Membership(self)
+    def ownership(self) -> Ownership:
+        return _MemoryOwnership(self._hosts)
 
     async def aclose(self) -> None:
         pass
 
     def _notify(self, notice: Notice) -> None:
-        for listener in self._listeners:
-            listener(notice)
+        self._listeners.notify([notice])
+
+    def _candidates(self, query: Query) -> Iterable[str]:
+        """The ids that may match, from the narrowest index."""
+        if query.id is not None:
+            return [query.id]
+        if query.parent is not None:
+            return self._children.get(query.parent, ())
+        if query.agent is None:
+            return self._journals
+        if self._by_agent is None:
+            self._by_agent = {}
+            for id, journal in self._journals.items():
+                _index_agents(self._by_agent, id, journal)
+        return self._by_agent.get(query.agent, ())
 
     def _current_infos(self, ids: Iterable[str]) -> Iterator[ConversationInfo]:
         """Bring each conversation's info up to date only when it is asked for, which most never are."""
@@ -98,21 +117,46 @@ class MemoryStore:
             yield info
 
 
-class _Membership:
-    """Among hosts in one process, a host is alive until it is closed."""
+def _index_agents(index: dict[str, set[str]], id: str, events: Sequence[Event]) -> None:
+    for event in events:
+        if event.agent is not None:
+            index.setdefault(event.agent.name, set()).add(id)
+
+
+def _matches(info: ConversationInfo, query: Query) -> bool:
+    return (
+        (query.states is None or info.state in query.states)
+        and query.workflow_state in (None, info.workflow_state)
+        and (query.updated_before is None or info.updated < query.updated_before)
+        and query.parent in (None, info.parent)
+        and query.agent in (None, info.agent)
+    )
+
+
+class _MemoryOwnership:
+    """A host is alive until it is closed.
+
+    A forked child has a copy of the store, in which the parent's hosts can never finish a turn. They are dead there.
+    """
 
     __slots__ = ("_hosts", "_name")
 
-    def __init__(self, store: MemoryStore) -> None:
-        self._hosts, self._name = store._hosts, secrets.token_hex(6)
-        self._hosts.append(self._name)
+    def __init__(self, hosts: dict[str, ProcessKey]) -> None:
+        self._hosts = hosts
+        self._name = ""
 
     async def name(self) -> str:
-        return self._name
+        with _lock:
+            if not self._is_alive(self._name):
+                self._name = secrets.token_hex(6)
+                self._hosts[self._name] = this_process()
+            return self._name
 
     async def may_take(self, conversation_id: str, claimant: str | None) -> bool:
-        return claimant == self._name or claimant not in self._hosts
+        return claimant is None or claimant == self._name or not self._is_alive(claimant)
 
     async def aclose(self) -> None:
-        if self._name in self._hosts:
-            self._hosts.remove(self._name)
+        self._hosts.pop(self._name, None)
+
+    def _is_alive(self, name: str) -> bool:
+        return self._hosts.get(name) == this_process()

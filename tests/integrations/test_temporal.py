@@ -25,8 +25,7 @@ from agent_fsm import (
     tool,
 )
 from agent_fsm.integrations.temporal import TemporalHost, TemporalWorker, dispatch, worker, workflows
-from agent_fsm.stores import postgres_link
-from agent_fsm.stores.postgres import PostgresStore
+from agent_fsm.stores.postgres import PostgresStore, pool
 from agent_fsm.testing import ScriptedModel, call
 from benchmarks.drill_audit import audit
 from tests import services
@@ -275,7 +274,7 @@ async def test_a_stopping_worker_finishes_its_turn_or_hands_it_on_and_takes_no_m
 
 
 async def test_a_database_restart_costs_no_turn_its_owner(own_postgres, temporal, monkeypatch):
-    monkeypatch.setattr(postgres_link, "PATIENCE", 0.3)
+    monkeypatch.setattr(pool, "PATIENCE", 0.3)
     monkeypatch.setattr(workflows, "HEARTBEAT_TIMEOUT", timedelta(seconds=3))
     gate = Gate()
     agent = agent_for(call("pay"), echo, repeat=True, tools=[tool(gate.__call__, name="pay")])

@@ -6,7 +6,7 @@ import pytest
 
 from agent_fsm import AgentHost, MemoryStore, Query, errors, events
 from agent_fsm.stores import codec
-from agent_fsm.stores.base import ConversationInfo
+from agent_fsm.stores.base import ConversationInfo, Notice
 from tests import rich
 from tests.support import until
 
@@ -17,8 +17,12 @@ def numbered(after, *batch, time=1.5):
     return batch
 
 
-def notes(after, count, text="x"):
-    return numbered(after, *(events.CancelRequested(text) for _ in range(count)))
+def notes(after, count, text="x", time=1.5):
+    return numbered(after, *(events.CancelRequested(text) for _ in range(count)), time=time)
+
+
+def assignment(after, name):
+    return numbered(after, events.AgentAssigned(agent=events.Assignment(name)))
 
 
 async def test_every_kind_of_event_comes_back_as_it_went_in(store):
@@ -103,6 +107,35 @@ async def test_listing_is_paged_and_filtered(store):
     assert await store.list(Query(parent="a")) == [ConversationInfo("c", 3, 3, "Processing", "W3", None, "a")]
 
 
+async def test_conversations_are_listed_by_their_latest_agent(store):
+    async def listed(agent, **paging):
+        return [info.id for info in await store.list(Query(agent=agent), **paging)]
+
+    await store.append("never", notes(0, 1))
+    for id, name in [("unnamed", ""), ("a", "clerk"), ("b", "clerk"), ("c", "clerk")]:
+        await store.append(id, assignment(0, name))
+        await store.append(id, notes(1, 1))
+    assert [info.agent for info in await store.list()] == ["clerk", "clerk", "clerk", None, ""]
+    assert [await listed(""), await listed("Clerk"), await listed("clerk", after="a", limit=1)] == [
+        ["unnamed"],
+        [],
+        ["b"],
+    ]
+    await store.append("a", assignment(2, "judge"))
+    await store.delete("b")
+    assert [await listed("clerk"), await listed("judge")] == [["c"], ["a"]]
+
+
+async def test_the_fields_that_every_event_has_are_kept(store):
+    first = events.TurnResumed("owner", alone=True, agent=events.Assignment("", swapped=True))
+    await store.append(
+        "c", numbered(0, first, events.CancelRequested("x", continues=True), events.CancelRequested("y"))
+    )
+    read = await store.read("c")
+    assert (read[0], read[0].agent) == (first, first.agent)
+    assert [event.continues for event in read] == [None, True, None]
+
+
 async def test_deadlines_are_listed_earliest_first_and_lapse(store):
     for id, at in [("late", 30), ("soon", 10), ("left", 20)]:
         await store.append(id, numbered(0, events.DeadlineSet("t", at)))
@@ -125,19 +158,19 @@ async def test_deleting_can_be_conditional_and_frees_the_id(store):
     assert [event.reason for event in await store.read("c")] == ["new"]
 
 
-async def test_a_watcher_hears_of_appends_and_deletions_until_it_stops(store):
-    heard = []
-    stop = await store.watch(heard.append)
+async def test_a_watcher_is_told_of_appends_and_deletions_until_it_stops(store):
+    first, second = [], []
+    stop_first = await store.watch(first.append)
+    stop_second = await store.watch(second.append)
     await store.append("c", numbered(0, events.DeadlineSet("t", 9)))
-    await until(lambda: any(notice and (notice.id, notice.seq, notice.deadline) == ("c", 1, 9) for notice in heard))
-    heard.clear()
+    await until(lambda: first)
     await store.delete("c")
-    await until(lambda: any(notice is None or notice.seq == 0 for notice in heard))
-    stop()
-    heard.clear()
-    await store.append("c", notes(0, 1))
-    await asyncio.sleep(0.15)
-    assert heard == []
+    await until(lambda: len(first) == 2)
+    stop_first()
+    await store.append("c", notes(0, 2))
+    await until(lambda: len(second) == 3)
+    stop_second()
+    assert first == second[:2] == [Notice("c", 1, 9), Notice("c", 0)]
 
 
 async def test_a_host_is_alive_until_it_closes(store):

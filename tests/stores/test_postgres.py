@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from agent_fsm import AgentHost, errors, events, tool
-from agent_fsm.stores import postgres_link, postgres_locks
-from agent_fsm.stores.postgres import PostgresStore
+from agent_fsm.stores.postgres import PostgresStore, lease, pool
 from agent_fsm.testing import call
 from tests.services import execute, free_port
 from tests.stores.test_conformance import notes
@@ -237,7 +236,7 @@ async def test_after_a_restart_an_owner_has_a_moment_to_lock_again_and_is_fenced
         await asyncio.to_thread(own_postgres.restart)
         async with host_on(own_postgres.url(), "the other's") as other:
             recovery = asyncio.create_task(other.recover())
-            await (asyncio.sleep(postgres_locks.GRACE / 4) if comes_back else recovery)
+            await (asyncio.sleep(lease.GRACE / 4) if comes_back else recovery)
             cable.plugged = True
             assert await recovery == ([] if comes_back else ["c"])
         gate.open()
@@ -246,7 +245,7 @@ async def test_after_a_restart_an_owner_has_a_moment_to_lock_again_and_is_fenced
 
 
 async def test_a_long_outage_is_reported_and_then_got_over(own_postgres, monkeypatch):
-    monkeypatch.setattr(postgres_link, "PATIENCE", 0.3)
+    monkeypatch.setattr(pool, "PATIENCE", 0.3)
     async with host_on(own_postgres.url(), echo) as host:
         machine = await host.open("c")
         await asyncio.to_thread(own_postgres.stop)

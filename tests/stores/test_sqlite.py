@@ -1,6 +1,5 @@
 import asyncio
 import hashlib
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -9,13 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from agent_fsm import AgentHost, Archive, MemoryStore, SQLiteStore, errors
+from agent_fsm import AgentHost, SQLiteStore, errors
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.stores import codec
-from tests import rich
-from tests.support import agent_for, assert_sound, echo, texts
+from tests.support import agent_for, echo, texts
 
-FORMATS = Path(__file__).parent / "formats"
+ROOT = Path(__file__).parents[2]
 
 
 async def chat(path, *messages, id="c"):
@@ -31,48 +28,12 @@ def sql(path, statement):
         return db.execute(statement).fetchall()
 
 
-@pytest.mark.parametrize("version", range(1, codec.FORMAT_VERSION + 1))
-async def test_a_file_and_an_export_in_each_released_format_open_whole(version, tmp_path):
-    """The files in formats/ are never regenerated. A new format adds its own."""
-    store = SQLiteStore(shutil.copy(FORMATS / f"{version}.db", tmp_path))
-    journal, imported = await store.read("rich"), MemoryStore()
-    await Archive(imported).import_file(FORMATS / f"{version}.jsonl")
-    assert (await imported.read("rich"))[:-1] == journal
-    conversation = assert_sound(journal)
-    asked = [message.text for message in conversation.transcript.messages if message.role == "user"]
-    assert asked == [
-        "Hello",
-        "tools",
-        "busy",
-        "refuse",
-        "long",
-        "approve",
-        "steer",
-        "delegate",
-        "stuck",
-        "interrupt",
-        "move",
-        "goodbye",
-    ]
-    assert sorted(conversation.data["keys"]) == ["charge", "charge", "enter", "exit", "lookup", "refund", "run"]
-    async with AgentHost(rich.rich_agent([], renamed=True)[0], store=store) as host:
-        machine = await host.open("rich")
-        assert (machine.workflow_state, (await machine.process_message("again")).text) == ("Open", "Noted.")
-
-
-def test_the_events_are_still_written_as_the_current_format_has_them():
-    lines = [
-        line for line in (FORMATS / f"{codec.FORMAT_VERSION}.jsonl").read_bytes().splitlines() if b'"type"' in line[:8]
-    ]
-    assert [codec.encode(event) for event in codec.decode(lines, "the fixture")] == lines
-
-
 async def test_the_files_are_private_and_the_journal_mode_is_wal(tmp_path):
     path = tmp_path / "new folder?#%" / "store.db"
     async with AgentHost(agent_for("ok"), store=SQLiteStore(path)) as host:
         await (await host.open("c")).process_message("x")
         assert len(files := list(path.parent.iterdir())) == 4 and not any(file.stat().st_mode & 0o077 for file in files)
-        assert await host.store._ask(lambda file: file.db.execute("PRAGMA synchronous").fetchone()) == (2,)
+        assert await host.store._thread.run(lambda file: file.db.execute("PRAGMA synchronous").fetchone()) == (2,)
     assert sql(path, "PRAGMA journal_mode") == [("wal",)]
 
 
@@ -178,17 +139,14 @@ async def test_appends_of_many_conversations_share_commits(tmp_path):
     statements = []
     async with AgentHost(agent_for("ok", repeat=True), store=SQLiteStore(tmp_path / "store.db")) as host:
         machines = [await host.open(str(n)) for n in range(200)]
-        await host.store._ask(lambda file: file.db.set_trace_callback(statements.append))
+        await host.store._thread.run(lambda file: file.db.set_trace_callback(statements.append))
         await asyncio.gather(*(machine.process_message("x") for machine in machines))
     assert 0 < statements.count("COMMIT") < sum(s.startswith("INSERT INTO appends") for s in statements) / 2
 
 
 async def test_processes_may_create_the_same_file_at_once(tmp_path):
     program = "import asyncio, sys; from tests.stores.test_sqlite import chat; asyncio.run(chat(sys.argv[1], 'x', 'y'))"
-    processes = [
-        subprocess.Popen([sys.executable, "-c", program, tmp_path / "store.db"], cwd=FORMATS.parents[2])
-        for _ in range(4)
-    ]
+    processes = [subprocess.Popen([sys.executable, "-c", program, tmp_path / "store.db"], cwd=ROOT) for _ in range(4)]
     assert [process.wait() for process in processes] == [0] * 4
     assert len((await chat(tmp_path / "store.db")).history) == 16
 
@@ -212,9 +170,7 @@ async def main():
 asyncio.run(main())
 """
     path = tmp_path / "store.db"
-    done = subprocess.run(
-        [sys.executable, "-c", program, path], capture_output=True, text=True, check=True, cwd=FORMATS.parents[2]
-    )
+    done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True, check=True, cwd=ROOT)
     await chat(path, "after")
     outcomes = Conversation.replay(await SQLiteStore(path).read("c")).outcomes
     assert done.stdout and [outcomes[id].status for id in done.stdout.split()] == ["answered"] * (len(outcomes) - 1)

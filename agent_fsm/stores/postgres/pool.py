@@ -4,7 +4,6 @@ Every statement commits by itself, so a process that freezes holds no transactio
 """
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -16,9 +15,8 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from agent_fsm.core.errors import ConfigurationError, StoreError
-from agent_fsm.log import log
-from agent_fsm.stores import postgres_sql as sql
-from agent_fsm.stores.codec import FORMAT_VERSION
+from agent_fsm.stores.codec import FORMAT_VERSION, check_version
+from agent_fsm.stores.postgres import schema, sql
 
 Connection: TypeAlias = psycopg.AsyncConnection[tuple[Any, ...]]
 
@@ -52,6 +50,7 @@ class Link:
         self.name += f"/{given.get('dbname', '')}"
         self.identity = ""
         """What tells this store from any other. It is known from the first connection on."""
+        self.version = 0
         self.back_at = -math.inf
         """When the database was last reached after a connection had been lost, on the monotonic clock."""
         self._settings: dict[str, Any] = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
@@ -79,6 +78,21 @@ class Link:
                     raise OutageError(str(self.explain(error))) from None
             await asyncio.sleep(_PAUSE)
 
+    async def select(self, statement: Callable[[int], sql.Statement]) -> list[Any]:
+        """The rows of a statement that depends on the tables' format."""
+        if not self.identity:
+            await self.run("SELECT 1")
+        while True:
+            version = self.version
+            rows = await self.run(*statement(version))
+            if version == FORMAT_VERSION:
+                return rows
+            # Another process may have upgraded the tables, and written what the old statement would misread.
+            ((self.version, _),) = await self.run(schema.FORMAT)
+            check_version(self.version, self.name)
+            if self.version == version:
+                return rows
+
     async def _run(self, statement: str, values: Mapping[str, Any] | None) -> list[Any]:
         db = self._idle.pop() if self._idle else await self.connect()
         try:
@@ -93,34 +107,14 @@ class Link:
         db = await psycopg.AsyncConnection.connect(autocommit=True, **self._settings)
         try:
             await db.execute(sql.SESSION + (sql.READ_ONLY if self._read_only else ""))
-            self.identity = self.identity or await self._prepare(db)
+            if not self.identity:
+                self.version, self.identity = await schema.prepare(db, self.name, read_only=self._read_only)
         except BaseException:
             await db.close()
             raise
         if self._lost:
             self._lost, self.back_at = False, time.monotonic()
         return db
-
-    async def _prepare(self, db: Connection) -> str:
-        if (encoding := db.info.parameter_status("server_encoding")) != "UTF8":
-            raise StoreError(f"{self.name} is encoded in {encoding}. Use a database that is encoded in UTF8.")
-        try:
-            rows = await (await db.execute(sql.FORMAT)).fetchall()
-        except psycopg.errors.UndefinedTable:
-            if self._read_only:
-                raise StoreError(f"There is no store in {self.name}: no conversation has been stored in it.") from None
-            # It is one transaction, so a process that loses the race waits for the winner's whole schema.
-            try:
-                await db.execute(sql.SCHEMA)
-            except (psycopg.errors.UniqueViolation, psycopg.errors.DuplicateSchema, psycopg.errors.DuplicateTable):
-                log(logging.DEBUG, "schema_made_by_another_process")
-            rows = await (await db.execute(sql.FORMAT)).fetchall()
-        ((version, identity),) = rows
-        if version > FORMAT_VERSION:
-            raise StoreError(
-                f"{self.name} is in format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
-            )
-        return str(identity)
 
     async def note_loss(self) -> None:
         """A connection has gone, so the idle ones probably have too."""

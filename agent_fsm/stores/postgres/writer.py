@@ -17,9 +17,9 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.errors import ConflictError, StoreError
 from agent_fsm.core.messages import well_formed
 from agent_fsm.stores import codec
-from agent_fsm.stores import postgres_sql as sql
 from agent_fsm.stores.base import Notice, Write, info_changes
-from agent_fsm.stores.postgres_link import Link, OutageError
+from agent_fsm.stores.postgres import sql
+from agent_fsm.stores.postgres.pool import Link, OutageError
 
 _BATCH_BYTES = 2**20
 _MAX_PAYLOAD = 7999
@@ -55,7 +55,8 @@ class Outbox:
 
     def append(self, id: str, events: Sequence[ev.Event]) -> Write:
         changes = to_json(info_changes(events)).decode()
-        append = _Append(id, events[0].seq - 1, changes, secrets.randbits(63), b"\n".join(codec.encode_rows(events)))
+        rows = b"\n".join(row.events for row in codec.encode_rows(events))
+        append = _Append(id, events[0].seq - 1, changes, secrets.randbits(63), rows)
         self._appends.append((append, future := Write()))
         self._start()
         return future

@@ -11,8 +11,8 @@ import anyio
 
 from agent_fsm.core.errors import StoreError
 from agent_fsm.log import log
-from agent_fsm.stores import postgres_sql as sql
-from agent_fsm.stores.postgres_link import Link, Session
+from agent_fsm.stores.postgres import sql
+from agent_fsm.stores.postgres.pool import Link, Session
 
 GRACE = 3.0
 """A restart of the database drops every lock. Live hosts have this many seconds to take theirs again."""

@@ -2,15 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
-from agent_fsm.core.errors import StoreError
 from agent_fsm.core.events import Delta, Event
 from agent_fsm.extras import needs_extra
 from agent_fsm.stores import codec
-from agent_fsm.stores import postgres_sql as sql
 from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query
-
-_NO_END = 2**63 - 1
+from agent_fsm.stores.postgres import sql
 
 
 class PostgresStore:
@@ -21,8 +19,8 @@ class PostgresStore:
 
     def __init__(self, url: str, read_only: bool = False) -> None:
         with needs_extra("postgres"):
-            from agent_fsm.stores.postgres_link import Link
-            from agent_fsm.stores.postgres_outbox import Outbox
+            from agent_fsm.stores.postgres.pool import Link
+            from agent_fsm.stores.postgres.writer import Outbox
 
         self._link = Link(url, read_only=read_only)
         self._outbox = Outbox(self._link)
@@ -41,26 +39,22 @@ class PostgresStore:
         return self._outbox.append(id, events)
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[Event]:
-        last = _NO_END if limit is None else min(after + limit, _NO_END)
-        if not (rows := await self._link.run(sql.READ, {"id": id, "after": after, "last": last})):
-            return []
-        source = f"Conversation {id!r} in {self._link.name}"
-        (end, start, _, _), reached = rows[0], rows[-1][2] or after
-        if reached < min(end, last):
-            raise StoreError(f"{source} is damaged: its last events are missing.")
-        return [] if start is None else codec.decode([row[3] for row in rows], source)[max(0, after - start) :][:limit]
+        found = await self._link.select(partial(sql.reading, id, after, limit))
+        end = found[0][0] if found else 0
+        rows = [codec.Row(*row[1:]) for row in found if row[1] is not None]
+        return codec.decode_rows(rows, after, limit, end, f"Conversation {id!r} in {self._link.name}")
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
-        return [ConversationInfo(*row) for row in await self._link.run(*sql.listing(query, after, limit))]
+        return [ConversationInfo(*row) for row in await self._link.select(partial(sql.listing, query, after, limit))]
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
-        return [ConversationInfo(*row) for row in await self._link.run(sql.DEADLINES, {"limit": limit})]
+        return [ConversationInfo(*row) for row in await self._link.select(partial(sql.deadlines, limit))]
 
     async def delete(self, id: str, *, seq: int | None = None) -> bool:
         return bool(await self._link.run(sql.DELETE, {"id": id, "seq": seq}))
 
     async def watch(self, listener: Listener) -> Callable[[], None]:
-        from agent_fsm.stores.postgres_link import Session
+        from agent_fsm.stores.postgres.pool import Session
 
         def hear(payload: str | None) -> None:
             if payload is None:
@@ -85,7 +79,7 @@ class PostgresStore:
         self._outbox.relay(id, seq, delta)
 
     def ownership(self) -> Ownership:
-        from agent_fsm.stores.postgres_locks import AdvisoryLocks
+        from agent_fsm.stores.postgres.lease import AdvisoryLocks
 
         return AdvisoryLocks(self._link)
 

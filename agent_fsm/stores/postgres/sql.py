@@ -1,0 +1,80 @@
+"""The statements that read and write the Postgres tables."""
+
+from dataclasses import asdict
+from typing import Any, TypeAlias
+
+from agent_fsm.stores.base import INFO_FIELDS, Query
+from agent_fsm.stores.codec import FORMAT_VERSION, Row
+from agent_fsm.stores.upgrade import columns, rows_after
+
+Statement: TypeAlias = tuple[str, dict[str, Any]]
+
+_NO_END = 2**63 - 1
+
+# The keepalives have the server drop the lock of a host whose machine has vanished.
+SESSION = """
+SET default_transaction_isolation = 'read committed';
+SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
+"""
+READ_ONLY = "SET default_transaction_read_only = on"
+
+LISTEN = "LISTEN agent_fsm"
+NOTIFY = "SELECT count(pg_notify('agent_fsm', payload)) FROM unnest(%(payloads)b::text[]) payload"
+
+APPEND = f"""
+SELECT agent_fsm.append(id, start, changes::json, token, events, {FORMAT_VERSION})
+FROM unnest(%(id)b::text[], %(start)b::bigint[], %(changes)b::text[], %(token)b::bigint[], %(events)b::bytea[])
+    AS given (id, start, changes, token, events)
+"""
+DELETE = """
+DELETE FROM agent_fsm.conversations WHERE id = %(id)s AND seq = coalesce(%(seq)s::bigint, seq)
+RETURNING pg_notify('agent_fsm', json_build_array(id, 0, NULL)::text) IS NULL
+"""
+
+LOCK = "SELECT pg_advisory_lock({key})"
+# Those who look share the lock, so that none takes another for its holder.
+LOOK_AT_LOCK = """
+SELECT pg_try_advisory_xact_lock_shared(%(key)s::bigint), extract(epoch FROM now() - pg_postmaster_start_time())::float8
+"""
+AWAIT_UNLOCK = "SELECT pg_advisory_xact_lock_shared(%(key)s::bigint) IS NULL"
+
+
+def reading(id: str, after: int, limit: int | None, version: int) -> Statement:
+    """Each result is the number of the journal's last event, then a Row. The Row is null if none is needed."""
+    text = f"""
+    SELECT c.seq, a.* FROM agent_fsm.conversations c
+    LEFT JOIN LATERAL (
+        SELECT {columns(Row._fields, version)} FROM agent_fsm.appends
+        WHERE conversation = c.number AND {rows_after("seq", "%(after)s::bigint", version)} AND seq <= coalesce(
+            (SELECT min(seq) FROM agent_fsm.appends WHERE conversation = c.number AND seq >= %(last)s::bigint), c.seq)
+        ORDER BY seq
+    ) a ON true
+    WHERE id = %(id)s ORDER BY a.seq
+    """
+    last = _NO_END if limit is None else min(after + limit, _NO_END)
+    return text, {"id": id, "after": after, "last": last}
+
+
+def deadlines(limit: int, version: int) -> Statement:
+    where = "deadline IS NOT NULL AND parent IS NULL"
+    return f"{_infos(version)} WHERE {where} ORDER BY deadline LIMIT %(limit)s", {"limit": limit}
+
+
+def listing(query: Query, after: str, limit: int, version: int) -> Statement:
+    tests = {
+        "id > %(after)s": True,
+        "state = ANY(%(states)s)": query.states is not None,
+        "state != 'Ready'": query.states is not None and "Ready" not in query.states,  # So that by_state is used.
+        "workflow_state = %(workflow_state)s": query.workflow_state is not None,
+        "updated < %(updated_before)s": query.updated_before is not None,
+        "id = %(id)s": query.id is not None,
+        "parent = %(parent)s": query.parent is not None,
+        f"{columns(['agent'], version)} = %(agent)s": query.agent is not None,
+    }
+    where = " AND ".join(test for test, applies in tests.items() if applies)
+    values = {**asdict(query), "states": [*map(str, query.states or ())], "after": after, "limit": limit}
+    return f"{_infos(version)} WHERE {where} ORDER BY id LIMIT %(limit)s", values
+
+
+def _infos(version: int) -> str:
+    return f"SELECT {columns(INFO_FIELDS, version)} FROM agent_fsm.conversations"

@@ -1,0 +1,5 @@
+"""Journals in one SQLite file."""
+
+from agent_fsm.stores.sqlite.store import SQLiteStore
+
+__all__ = ["SQLiteStore"]
