@@ -26,8 +26,9 @@ def keep_inherited(*objects: object) -> None:
 class LoopThread:
     """Starts on first use, and runs until the process ends. A forked child starts its own."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop) -> None:
         self._name = name
+        self._new_loop = new_loop
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.RLock()  # A finalizer may submit work while this is held.
         after_fork(self._forget)
@@ -51,7 +52,7 @@ class LoopThread:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def _start(self) -> asyncio.AbstractEventLoop:
-        loop = asyncio.new_event_loop()
+        loop = self._new_loop()
         running = threading.Event()
         loop.call_soon(running.set)
         threading.Thread(target=loop.run_forever, name=self._name, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Real Postgres and Temporal servers, on loopback, with their data in temporary folders. The drill uses them too."""
+"""Real Postgres, PgBouncer and Temporal servers, on loopback, with data in temporary folders. The drill uses them."""
 
 import os
 import secrets
@@ -15,12 +15,12 @@ class MissingProgramError(Exception):
     pass
 
 
-def program(name):
-    """Debian keeps Postgres's server programs off the PATH."""
+def program(name, package="conda-forge's postgresql and temporalio-cli"):
+    """Debian keeps server programs off the PATH."""
     debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
-    if found := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *debian])):
+    if found := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *debian, "/usr/sbin"])):
         return Path(found).resolve()
-    raise MissingProgramError(f"`{name}` is not on the PATH. Install conda-forge's postgresql and temporalio-cli.")
+    raise MissingProgramError(f"`{name}` is not on the PATH. Install {package}.")
 
 
 def free_port():
@@ -50,6 +50,12 @@ class Server:
 
     def prepare(self):
         pass
+
+    def avoid_root(self):
+        """Postgres and PgBouncer refuse to run as root."""
+        if os.geteuid() == 0:
+            shutil.chown(self.folder, "nobody")
+            self.launch["user"] = "nobody"
 
     def start(self):
         with (self.folder / "log").open("a") as log:
@@ -83,9 +89,7 @@ class Postgres(Server):
 
     def prepare(self):
         (self.folder / "password").write_text(self.password)
-        if os.geteuid() == 0:  # Postgres refuses to run as root.
-            shutil.chown(self.folder, "nobody")
-            self.launch["user"] = "nobody"
+        self.avoid_root()
         options = ["-U", "agent", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run([self.bin / "initdb", "data", *options], check=True, stdout=subprocess.DEVNULL, **self.launch)
 
@@ -105,6 +109,33 @@ class Postgres(Server):
 
     def drop_database(self, url):
         execute(self.url(), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+
+class PgBouncer(Server):
+    """A pooler in front of a `Postgres`. The keywords are its settings, such as `pool_mode`."""
+
+    def __init__(self, postgres, **settings):
+        self.program = program("pgbouncer", "Debian's pgbouncer")
+        super().__init__()
+        self.postgres, self.settings = postgres, settings
+
+    def prepare(self):
+        own = {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        settings = {**own, "auth_type": "plain", "auth_file": "users", **self.settings}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={self.postgres.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        (self.folder / "users").write_text(f'"agent" "{self.postgres.password}"\n')
+        self.avoid_root()
+
+    def command(self):
+        return [self.program, "pgbouncer.ini"]
+
+    def probe(self):
+        return [self.postgres.bin / "pg_isready", "-h", "127.0.0.1", "-p", str(self.port), "-U", "agent"]
+
+    def url(self, direct_url):
+        return direct_url.replace(f":{self.postgres.port}/", f":{self.port}/")
 
 
 def execute(url, statement):

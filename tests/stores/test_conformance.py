@@ -1,6 +1,9 @@
 """What every Store must do. The `store` fixture gives each kind."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -184,6 +187,52 @@ async def test_a_host_is_alive_until_it_closes(store):
     await one.aclose()
     assert await other.may_take("c", name)
     await other.aclose()
+
+
+def test_one_store_serves_the_loops_of_several_threads_at_once(new_store):
+    async def count_to_40():
+        loop, wrong_loops, notices = asyncio.get_running_loop(), [], []
+
+        def listener(notice):
+            notices.append(notice)
+            if asyncio.get_running_loop() is not loop:
+                wrong_loops.append(notice)
+
+        stop = await new_store.watch(listener)
+        everyone_watches.wait()
+        won = 0
+        while (end := len(await new_store.read("c"))) < 40:
+            with suppress(errors.ConflictError):
+                await new_store.append("c", notes(end, 1))
+                won += 1
+            await new_store.list(Query(agent=""))
+        await until(lambda: Notice("c", 40) in notices)
+        stop()
+        await new_store.aclose()
+        assert wrong_loops == []
+        return won
+
+    everyone_watches = threading.Barrier(4, timeout=20)
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(lambda _: asyncio.run(count_to_40()), range(4))) == 40
+
+
+def test_a_lock_outlasts_its_loop_and_a_watch_can_be_stopped_after_its_loop(new_store):
+    one, other = new_store.ownership(), new_store.ownership()
+    name = asyncio.run(one.name())
+    stop = asyncio.run(new_store.watch(print))
+
+    async def write():
+        await new_store.append("c", notes(0, 1))
+
+    asyncio.run(write())
+    stop()
+    stop()
+    assert not asyncio.run(other.may_take("c", name))
+    assert asyncio.run(one.name()) == name
+    asyncio.run(one.aclose())
+    assert asyncio.run(other.may_take("c", name))
+    asyncio.run(new_store.aclose())
 
 
 async def test_a_closed_store_reopens_on_use(store):

@@ -19,6 +19,7 @@ from agent_fsm.testing import FakeClock
 from tests import rich
 from tests.services import execute
 from tests.stores.test_conformance import assignment, notes
+from tests.stores.test_postgres import is_blocked
 from tests.stores.unfinished import IDS, unfinished_agent
 from tests.support import assert_sound, until
 
@@ -254,6 +255,17 @@ def connect(*arguments, connect=sqlite3.connect, **options):
 sqlite3.connect = connect
 asyncio.run(SQLiteStore(sys.argv[1]).list())
 """
+
+
+async def test_an_upgrade_that_waits_for_a_backup_lets_others_by_and_tries_again(postgres_url):
+    old = OldDatabase(postgres_url)
+    async with aclosing(old.store()) as store:
+        with psycopg.connect(old.url) as backup:
+            backup.execute("SELECT FROM agent_fsm.appends")
+            opening = asyncio.create_task(store.list())
+            await until(lambda: is_blocked(old.url))
+            assert old.sql("SELECT count(*) FROM agent_fsm.conversations") == [(5,)]
+        assert len(await opening) == 5
 
 
 async def test_an_upgrade_that_is_killed_part_way_changes_nothing(old):

@@ -8,6 +8,7 @@ import traceback
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from agent_fsm import AgentHost, errors, events, tool
@@ -18,6 +19,11 @@ from tests.stores.test_conformance import notes
 from tests.support import Gate, agent_for, assert_sound, echo, texts, until
 
 ROOT = Path(__file__).parents[2]
+OWN_BACKENDS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'agent_fsm'"
+
+
+def is_blocked(url):
+    return execute(url, f"SELECT 1 {OWN_BACKENDS} AND wait_event_type = 'Lock'")
 
 
 def host_on(url, *script, **settings):
@@ -161,13 +167,47 @@ async def test_a_delta_that_arrives_during_a_slow_commit_is_sent_after_it(postgr
     heard = []
     async with aclosing(PostgresStore(postgres_url)) as sender, aclosing(PostgresStore(postgres_url)) as other:
         stop = await other.watch(heard.append)
-        write = sender.append("c", notes(0, 1, "x" * 2**24))
-        await asyncio.sleep(0)
-        sender.relay("c", 1, events.TextDelta("late", 1))
+        with psycopg.connect(postgres_url) as blocker:
+            blocker.execute("LOCK agent_fsm.conversations")
+            write = sender.append("c", notes(0, 1))
+            await until(lambda: is_blocked(postgres_url))
+            sender.relay("c", 1, events.TextDelta("late", 1))
         await write
         await until(lambda: heard and heard[-1].delta)
         stop()
     assert [notice.delta and notice.delta.text for notice in heard] == [None, "late"]
+
+
+async def test_a_stricter_default_isolation_changes_no_outcome(postgres_url):
+    name = postgres_url.rpartition("/")[2]
+    execute(postgres_url, f"ALTER DATABASE {name} SET default_transaction_isolation = 'serializable'")
+    async with aclosing(PostgresStore(postgres_url)) as store:
+        await store.append("c", notes(0, 1))
+        with psycopg.connect(postgres_url) as rival:
+            rival.execute("UPDATE agent_fsm.conversations SET seq = 2")
+            writes = asyncio.gather(
+                store.append("c", notes(1, 1)), store.append("d", notes(0, 1)), return_exceptions=True
+            )
+            await until(lambda: is_blocked(postgres_url))
+        assert [type(result) for result in await writes] == [errors.ConflictError, type(None)]
+
+
+async def test_watchers_share_one_connection_that_ends_with_the_last(postgres_url):
+    def listening():
+        return execute(postgres_url, f"SELECT 1 {OWN_BACKENDS} AND query LIKE 'LISTEN%'")
+
+    async with aclosing(PostgresStore(postgres_url)) as store:
+        stops = await asyncio.gather(*(store.watch(print) for _ in range(5)))
+        assert len(listening()) == 1
+        for stop in stops:
+            stop()
+        await until(lambda: not listening())
+        notices = []
+        stop = await store.watch(notices.append)
+        execute(postgres_url, "NOTIFY agent_fsm")
+        execute(postgres_url, f"SELECT pg_terminate_backend(pid) {OWN_BACKENDS}")
+        await until(lambda: notices == [None])
+        stop()
 
 
 async def test_a_subscriber_in_another_host_sees_tokens_before_the_reply_is_stored(postgres_url):

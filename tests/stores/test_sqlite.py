@@ -3,14 +3,17 @@ import hashlib
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import aclosing, asynccontextmanager, closing
 from pathlib import Path
 
 import pytest
 
 from agent_fsm import AgentHost, SQLiteStore, errors
 from agent_fsm.core.conversation import Conversation
-from tests.support import agent_for, echo, texts
+from agent_fsm.stores.base import Notice
+from agent_fsm.stores.sqlite import changes
+from tests.stores.test_conformance import assignment, notes
+from tests.support import agent_for, echo, texts, until
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,6 +24,16 @@ async def chat(path, *messages, id="c"):
         for message in messages:
             await machine.process_message(message)
     return machine
+
+
+@asynccontextmanager
+async def watched(folder):
+    """Two stores on one file, and the notices that the first gives."""
+    notices = []
+    async with aclosing(SQLiteStore(folder / "s.db")) as watcher, aclosing(SQLiteStore(folder / "s.db")) as other:
+        stop = await watcher.watch(notices.append)
+        yield watcher, other, notices
+        stop()
 
 
 def sql(path, statement):
@@ -107,9 +120,9 @@ async def test_a_read_only_store_follows_a_writer_and_cannot_write(tmp_path):
     await chat(path := tmp_path / "store.db", "one")
     async with AgentHost(agent_for(), store=SQLiteStore(path, read_only=True)) as host:
         machine = await host.open("c")
-        changes = machine.subscribe_to_state_changes()
+        moves = machine.subscribe_to_state_changes()
         await chat(path, "two")
-        assert [(await anext(changes)).trigger for _ in range(3)] == ["enqueue", "dequeue", "finish"]
+        assert [(await anext(moves)).trigger for _ in range(3)] == ["enqueue", "dequeue", "finish"]
         with pytest.raises(errors.StoreError, match="readonly"):
             await machine.submit("three")
 
@@ -120,8 +133,7 @@ async def test_a_paused_reader_holds_no_lock(tmp_path):
         replay, listing = (await reader.open("c")).subscribe(after=0), reader.archive.scan()
         await anext(replay), await anext(listing)
         await chat(path, "y")
-        await asyncio.sleep(0.2)
-        assert sql(path, "PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)]
+        await until(lambda: sql(path, "PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)])
         await listing.aclose()
 
 
@@ -133,6 +145,52 @@ async def test_each_message_is_stored_once_and_deleting_leaves_no_trace(tmp_path
         await (await host.open("c")).process_message("needle in the log")
         await host.archive.delete("c")
         assert not any(b"needle" in file.read_bytes() for file in tmp_path.iterdir() if file.is_file())
+
+
+async def test_a_deleted_id_leaves_no_trace_while_another_store_watches(tmp_path):
+    async with watched(tmp_path) as (watcher, other, notices):
+        await other.append("ada@example.com", assignment(0, "clerk"))
+        await watcher.read("ada@example.com")
+        await other.delete("ada@example.com")
+        await until(lambda: Notice("ada@example.com", 0) in notices)
+        assert not any(b"ada@" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_each_deletion_gets_its_own_notice_even_if_the_id_is_used_again_between_two_polls(tmp_path):
+    async with watched(tmp_path) as (watcher, other, notices):
+        for id in "abc":
+            await other.append(id, notes(0, 2))
+        await until(lambda: len(notices) == 3)
+        notices.clear()
+        watcher._thread.pause()
+        try:
+            await other.delete("c")
+            await other.append("c", notes(0, 2))
+            await other.delete("a")
+            await other.append("b", notes(2, 1))
+        finally:
+            watcher._thread.resume()
+        await until(lambda: len(notices) >= 4)
+        assert notices == [Notice("c", 0), Notice("a", 0), Notice("b", 3), Notice("c", 2)]
+
+
+async def test_a_watcher_that_has_had_to_forget_ids_says_once_that_notices_may_be_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "MAX_REMEMBERED", 3)
+    async with watched(tmp_path) as (_, other, notices):
+        for id in "abcd":
+            await other.append(id, notes(0, 1))
+        await until(lambda: len(notices) == 4)
+        for id in "abd":
+            await other.delete(id)
+        await until(lambda: Notice("d", 0) in notices)
+        assert notices[4:] == [None, Notice("d", 0)]
+
+
+def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.7.17")
+    with pytest.raises(errors.StoreError, match=r"needs SQLite 3\.16 or later, and this Python has 3\.7\.17"):
+        SQLiteStore(tmp_path / "store.db")
 
 
 async def test_appends_of_many_conversations_share_commits(tmp_path):

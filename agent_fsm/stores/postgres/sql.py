@@ -11,12 +11,9 @@ Statement: TypeAlias = tuple[str, dict[str, Any]]
 
 _NO_END = 2**63 - 1
 
-# The keepalives have the server drop the lock of a host whose machine has vanished.
-SESSION = """
-SET default_transaction_isolation = 'read committed';
-SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
-"""
-READ_ONLY = "SET default_transaction_read_only = on"
+BACKEND_PID = "SELECT pg_backend_pid()"
+# With these the server notices a client whose machine has vanished, and drops its lock.
+KEEPALIVES = "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3"
 
 LISTEN = "LISTEN agent_fsm"
 NOTIFY = "SELECT count(pg_notify('agent_fsm', payload)) FROM unnest(%(payloads)b::text[]) payload"
@@ -31,12 +28,21 @@ DELETE FROM agent_fsm.conversations WHERE id = %(id)s AND seq = coalesce(%(seq)s
 RETURNING pg_notify('agent_fsm', json_build_array(id, 0, NULL)::text) IS NULL
 """
 
-LOCK = "SELECT pg_advisory_lock({key})"
-# Those who look share the lock, so that none takes another for its holder.
-LOOK_AT_LOCK = """
-SELECT pg_try_advisory_xact_lock_shared(%(key)s::bigint), extract(epoch FROM now() - pg_postmaster_start_time())::float8
+LOCK = "SELECT pg_advisory_lock(%(key)s::bigint)"
+RECORD_LEASE = "INSERT INTO agent_fsm.leases VALUES (%(key)s) ON CONFLICT (key) DO UPDATE SET missing_since = NULL"
+MISSING_FOR = "SELECT agent_fsm.missing_for(%(key)s::bigint)"
+# The server lets go of a lock a moment after its connection closes, so this waits for that too.
+END_LEASE = """
+WITH ended AS (DELETE FROM agent_fsm.leases WHERE key = %(key)s::bigint)
+SELECT pg_advisory_xact_lock_shared(%(key)s::bigint) IS NULL
 """
-AWAIT_UNLOCK = "SELECT pg_advisory_xact_lock_shared(%(key)s::bigint) IS NULL"
+# Each look takes a lock until the statement ends, and the server has room for only so many.
+FORGET_DEAD_HOSTS = """
+DELETE FROM agent_fsm.leases WHERE key IN (
+    SELECT key FROM (SELECT key FROM agent_fsm.leases ORDER BY random() LIMIT 100 FOR UPDATE SKIP LOCKED) sample
+    WHERE agent_fsm.missing_for(key) > 3600
+) RETURNING key
+"""
 
 
 def reading(id: str, after: int, limit: int | None, version: int) -> Statement:

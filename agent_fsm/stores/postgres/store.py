@@ -1,14 +1,16 @@
 """PostgresStore: journals in a database, which any number of processes on any machines may share."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Any
 
+from agent_fsm.core.errors import StoreError
 from agent_fsm.core.events import Delta, Event
 from agent_fsm.extras import needs_extra
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query
-from agent_fsm.stores.postgres import sql
+from agent_fsm.stores.per_process import PerProcess
+from agent_fsm.stores.postgres import background, sql
 
 
 class PostgresStore:
@@ -19,72 +21,61 @@ class PostgresStore:
 
     def __init__(self, url: str, read_only: bool = False) -> None:
         with needs_extra("postgres"):
-            from agent_fsm.stores.postgres.pool import Link
-            from agent_fsm.stores.postgres.writer import Outbox
+            from agent_fsm.stores.postgres.client import Client
+            from agent_fsm.stores.postgres.database import Database
 
-        self._link = Link(url, read_only=read_only)
-        self._outbox = Outbox(self._link)
-        self._watches: set[asyncio.Task[None]] = set()
+        database = Database(url)
+        self._name = database.name
+        self._read_only = read_only
+        self._clients = PerProcess(partial(Client, database, read_only=read_only))
 
     def __repr__(self) -> str:
-        return f"<PostgresStore {self._link.name}>"
+        return f"<PostgresStore {self._name}>"
 
     async def identity(self) -> str:
         """A name for this store that is the same in every process, whatever URL each reaches it by."""
-        if not self._link.identity:
-            await self._link.run("SELECT 1")
-        return self._link.identity
+        return await background.run(self._clients.get().pool.open())
 
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
-        return self._outbox.append(id, events)
+        if self._read_only:
+            return self._refuse_write()
+        return self._clients.get().writer.append(id, events)
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[Event]:
-        found = await self._link.select(partial(sql.reading, id, after, limit))
+        found = await self._select(partial(sql.reading, id, after, limit))
         end = found[0][0] if found else 0
         rows = [codec.Row(*row[1:]) for row in found if row[1] is not None]
-        return codec.decode_rows(rows, after, limit, end, f"Conversation {id!r} in {self._link.name}")
+        return codec.decode_rows(rows, after, limit, end, f"Conversation {id!r} in {self._name}")
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
-        return [ConversationInfo(*row) for row in await self._link.select(partial(sql.listing, query, after, limit))]
+        return [ConversationInfo(*row) for row in await self._select(partial(sql.listing, query, after, limit))]
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
-        return [ConversationInfo(*row) for row in await self._link.select(partial(sql.deadlines, limit))]
+        return [ConversationInfo(*row) for row in await self._select(partial(sql.deadlines, limit))]
 
     async def delete(self, id: str, *, seq: int | None = None) -> bool:
-        return bool(await self._link.run(sql.DELETE, {"id": id, "seq": seq}))
+        if self._read_only:
+            await self._refuse_write()
+        return bool(await background.run(self._clients.get().pool.run(sql.DELETE, {"id": id, "seq": seq})))
 
     async def watch(self, listener: Listener) -> Callable[[], None]:
-        from agent_fsm.stores.postgres.pool import Session
-
-        def hear(payload: str | None) -> None:
-            if payload is None:
-                listener(None)
-            elif notice := self._outbox.notice(payload):
-                listener(notice)
-
-        def stop() -> None:
-            session.task.cancel()
-
-        session = Session(self._link, sql.LISTEN, hear)
-        self._watches.add(session.task)
-        session.task.add_done_callback(self._watches.discard)
-        try:
-            await session.ready()
-        except BaseException:
-            stop()
-            raise
-        return stop
+        notifications = self._clients.get().notifications
+        return await notifications.listeners.add_and_start(listener, lambda: background.run(notifications.start()))
 
     def relay(self, id: str, seq: int, delta: Delta) -> None:
-        self._outbox.relay(id, seq, delta)
+        if not self._read_only:
+            self._clients.get().writer.relay(id, seq, delta)
 
     def ownership(self) -> Ownership:
-        from agent_fsm.stores.postgres.lease import AdvisoryLocks
+        from agent_fsm.stores.postgres.lease import PostgresOwnership
 
-        return AdvisoryLocks(self._link)
+        return PostgresOwnership(lambda: self._clients.get().pool)
 
     async def aclose(self) -> None:
-        await self._outbox.flush()
-        if stopped := [task for task in self._watches if task.cancelling()]:  # Any others are another host's.
-            await asyncio.wait(stopped)
-        await self._link.aclose()
+        await background.run(self._clients.get().aclose())
+
+    async def _select(self, statement: Callable[[int], sql.Statement]) -> Sequence[Any]:
+        return await background.run(self._clients.get().pool.select(statement))
+
+    async def _refuse_write(self) -> None:
+        raise StoreError(f"The store {self._name} can't be changed: it was opened as read-only.")

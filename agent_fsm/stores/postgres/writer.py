@@ -1,4 +1,4 @@
-"""What a store sends to Postgres, in order and in batches, and the notices that its watchers make of that.
+"""Sending appends and deltas to Postgres, in order and in batches.
 
 A commit that notifies holds a lock on the whole server until it is on disk, so appends must share commits.
 """
@@ -6,29 +6,29 @@ A commit that notifies holds a lock on the whole server until it is on disk, so 
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import Context
 from typing import NamedTuple
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from agent_fsm.core import events as ev
 from agent_fsm.core.errors import ConflictError, StoreError
-from agent_fsm.core.messages import well_formed
+from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores import codec
-from agent_fsm.stores.base import Notice, Write, info_changes
-from agent_fsm.stores.postgres import sql
-from agent_fsm.stores.postgres.pool import Link, OutageError
+from agent_fsm.stores.base import Write, info_changes
+from agent_fsm.stores.delivery import resolve
+from agent_fsm.stores.postgres import background, sql
+from agent_fsm.stores.postgres.notifications import Payloads, Relayed
+from agent_fsm.stores.postgres.pool import OutageError, Pool
 
 _BATCH_BYTES = 2**20
-_MAX_PAYLOAD = 7999
 _LINGER = 0.01
 """Seconds for which a delta waits for others to go with it."""
-_DELTAS = {kind.__name__: kind for kind in (ev.TextDelta, ev.ReasoningDelta)}
 
 
 class _Append(NamedTuple):
+    """The arguments of the SQL function `agent_fsm.append`."""
+
     id: str
     start: int
     changes: str
@@ -36,116 +36,97 @@ class _Append(NamedTuple):
     events: bytes
 
 
-class _Speech(NamedTuple):
-    """What consecutive deltas must share to be sent as one."""
+class Writer:
+    """Any thread may add to its two queues. One task on the background loop empties them."""
 
-    seq: int
-    kind: str
-    attempt: int
-    message_id: str | None
-
-
-class Outbox:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._sender, self._sent = secrets.token_hex(6), 0
+    def __init__(self, pool: Pool, payloads: Payloads) -> None:
+        self._pool = pool
+        self._payloads = payloads
         self._appends: deque[tuple[_Append, Write]] = deque()
-        self._deltas: dict[str, list[tuple[_Speech, list[str]]]] = {}
+        self._deltas: deque[Relayed] = deque()
+        self._is_awake = False
+        """Whether the task is sure to look at the appends again. Waking it for each one would be costly."""
+        self._has_timer = False
         self._task: asyncio.Task[None] | None = None
 
-    def append(self, id: str, events: Sequence[ev.Event]) -> Write:
+    def append(self, id: str, events: Sequence[Event]) -> Write:
         changes = to_json(info_changes(events)).decode()
         rows = b"\n".join(row.events for row in codec.encode_rows(events))
-        append = _Append(id, events[0].seq - 1, changes, secrets.randbits(63), rows)
-        self._appends.append((append, future := Write()))
-        self._start()
+        future = Write()
+        self._appends.append((_Append(id, events[0].seq - 1, changes, secrets.randbits(63), rows), future))
+        if not self._is_awake:
+            self._is_awake = True
+            background.call(self._start)
         return future
 
-    def relay(self, id: str, seq: int, delta: ev.Delta) -> None:
-        if not self._deltas:
-            self._start_soon()
-        speeches = self._deltas.setdefault(id, [])
-        speech = _Speech(seq, type(delta).__name__, delta.attempt, delta.message_id)
-        if not speeches or speeches[-1][0] != speech:
-            speeches.append((speech, []))
-        speeches[-1][1].append(delta.text)
+    def relay(self, id: str, seq: int, delta: Delta) -> None:
+        self._deltas.append(Relayed(id, seq, delta))
+        if not self._has_timer:
+            self._has_timer = True
+            background.call(self._set_timer)
 
-    def notice(self, payload: str) -> Notice | None:
-        """Read a notification. Deltas that were sent from here make none."""
-        match from_json(payload):
-            case [id, seq, deadline]:
-                return Notice(id, seq, deadline)
-            case [sender, _, id, seq, kind, attempt, message_id, text] if sender != self._sender:
-                return Notice(id, seq, delta=_DELTAS[kind](text, attempt, message_id=message_id))
-        return None
+    # The rest runs on the background loop.
 
     async def flush(self) -> None:
-        self._start()
-        while self._task:
-            await asyncio.wait([self._task])
+        await asyncio.wait([self._start()])
 
-    def _start(self) -> None:
-        if self._task is None and (self._appends or self._deltas):
-            self._task = asyncio.Task(self._send(), context=Context(), name="agent_fsm postgres")
-            self._task.add_done_callback(self._stopped)
+    def _set_timer(self) -> None:
+        asyncio.get_running_loop().call_later(_LINGER, self._on_timer)
 
-    def _start_soon(self) -> None:
-        asyncio.get_running_loop().call_later(_LINGER, self._start, context=Context())
-
-    def _stopped(self, task: asyncio.Task[None]) -> None:
-        self._task = None
-        if task.cancelled() or task.exception():
-            self._deltas.clear()
-            cause = "the event loop ended" if task.cancelled() else f"of a {type(task.exception()).__name__}"
-            self._fail(len(self._appends), f"A write to {self._link.name} stopped because {cause}.")
-        elif self._appends:
+    def _on_timer(self) -> None:
+        if self._task and not self._task.done():  # It may be past sending deltas.
+            self._set_timer()
+        else:
+            self._has_timer = False
             self._start()
-        elif self._deltas:  # Their timer may have rung while this task was running.
-            self._start_soon()
+
+    def _start(self) -> asyncio.Task[None]:
+        if self._task is None or self._task.done():
+            self._task = background.spawn(self._send())
+        return self._task
 
     async def _send(self) -> None:
-        if self._deltas:  # They go first, as a reader drops those that come after the reply that they are part of.
-            deltas, self._deltas = self._deltas, {}
-            payloads = [
-                payload
-                for id, speeches in deltas.items()
-                for speech, pieces in speeches
-                for payload in self._payloads(id, speech, well_formed("".join(pieces)))
-            ]
-            with suppress(StoreError):  # The journal will have the whole text.
-                await self._link.run(sql.NOTIFY, {"payloads": payloads}, retry=False)
-        if self._appends:
-            await self._commit()
+        while True:
+            batch = self._take_batch()
+            await self._send_deltas()  # A reader drops those that come after the reply that they are part of.
+            if batch:
+                outcomes = await self._commit([append for append, _ in batch])
+                resolve(zip((future for _, future in batch), outcomes, strict=True))
+            if not self._appends:
+                self._is_awake = False
+                if not self._appends:  # Another thread may have added one in between.
+                    return
 
-    def _payloads(self, id: str, speech: _Speech, text: str) -> Iterator[str]:
-        self._sent += 1  # Postgres delivers only one of a transaction's identical payloads.
-        if len(payload := to_json([self._sender, self._sent, id, *speech, text])) <= _MAX_PAYLOAD:
-            yield payload.decode()
-        elif half := len(text) // 2:
-            yield from self._payloads(id, speech, text[:half])
-            yield from self._payloads(id, speech, text[half:])
+    def _take_batch(self) -> list[tuple[_Append, Write]]:
+        batch = []
+        size = 0
+        while self._appends and size <= _BATCH_BYTES:
+            append, future = self._appends.popleft()
+            batch.append((append, future))
+            size += len(append.events)
+        return sorted(batch, key=lambda entry: entry[0].id)  # Processes that lock rows in one order can't deadlock.
 
-    async def _commit(self) -> None:
-        batch, size = [], 0
-        for entry in self._appends:
-            batch.append(entry)
-            if (size := size + len(entry[0].events)) > _BATCH_BYTES:
-                break
-        batch.sort(key=lambda entry: entry[0].id)  # Processes that lock rows in one order can't deadlock.
-        columns = map(list, zip(*(append for append, _ in batch), strict=True))
+    async def _send_deltas(self) -> None:
+        deltas = [self._deltas.popleft() for _ in range(len(self._deltas))]
+        if deltas:
+            with suppress(Exception):  # The journal will have the whole text, and the appends must go on.
+                await self._pool.run(sql.NOTIFY, {"payloads": list(self._payloads.encode(deltas))}, retry=False)
+
+    async def _commit(self, appends: Sequence[_Append]) -> Sequence[StoreError | None]:
+        """Store a batch, and return each append's error."""
+        arrays = {field: [getattr(append, field) for append in appends] for field in _Append._fields}
         try:
-            rows = await self._link.run(sql.APPEND, dict(zip(_Append._fields, columns, strict=True)))
-        except StoreError as error:
-            doubt = " The write may have been stored: send a message again with the same message_id."
-            self._fail(len(batch), f"{error}{doubt if isinstance(error, OutageError) else ''}")
-            return
-        for (append, future), (stored,) in zip(batch, rows, strict=True):
-            self._appends.popleft()
-            if stored:
-                future.set_result(None)
-            else:
-                future.set_exception(ConflictError(f"Conversation {append.id!r} does not end at event {append.start}."))
+            rows = await self._pool.run(sql.APPEND, arrays)
+        except Exception as error:
+            return [StoreError(self._explain(error)) for _ in appends]
+        return [
+            None if stored else ConflictError(f"Conversation {append.id!r} does not end at event {append.start}.")
+            for append, (stored,) in zip(appends, rows, strict=True)
+        ]
 
-    def _fail(self, count: int, message: str) -> None:
-        for _ in range(count):
-            self._appends.popleft()[1].set_exception(StoreError(message))
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, OutageError):
+            return f"{error} The write may have been stored: send a message again with the same message_id."
+        if isinstance(error, StoreError):
+            return str(error)
+        return f"A write to {self._pool.database.name} stopped because of a {type(error).__name__}."
