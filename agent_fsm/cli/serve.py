@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent_fsm.cli import loading
+from agent_fsm.cli.signals import stop_on_signal
 from agent_fsm.cli.terminal import Screen
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.extras import needs_extra
@@ -85,19 +85,13 @@ class _Server(uvicorn.Server):
 async def _run(app: ASGIApp, resources: AbstractAsyncContextManager[object], address: Address) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     _allow_many_connections()
-    screen, loop, stop = Screen(sys.stderr), asyncio.get_running_loop(), asyncio.Event()
+    screen = Screen(sys.stderr)
     config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", proxy_headers=False)
     server = _Server(config)
 
-    def on_signal(number: int, _: object) -> None:
-        if stop.is_set():  # To the store this is a crash, which the next start recovers from.
-            os._exit(128 + number)
-        loop.call_soon_threadsafe(stop.set)
-
     with address.listen() as listener:
         async with resources:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, on_signal)
+            stop = stop_on_signal()
             serving = asyncio.create_task(server.serve([listener]))
             serving.add_done_callback(lambda _: stop.set())
             name = f"[{address.host}]" if ":" in address.host else address.host

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import signal
 import sys
 
 from agent_fsm.cli.loading import load_agent, open_postgres
+from agent_fsm.cli.signals import stop_on_signal
 from agent_fsm.cli.terminal import Screen
 
 
@@ -18,15 +18,10 @@ def run_worker(target: str, temporal: str, store: str | None) -> None:
     screen = Screen(sys.stderr)
 
     async def work() -> None:
-        loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), (signal.SIGINT, signal.SIGTERM)
         async with worker:
-            for number in signals:
-                loop.add_signal_handler(number, stop.set)
+            stop = stop_on_signal()
             screen.say(f"Working for {target}. Ctrl-C stops.")
             await stop.wait()
-            for number in signals:
-                loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_DFL)
             screen.say("Finishing the turns that are running. Ctrl-C again leaves them to another worker.")
 
     asyncio.run(work())
