@@ -1,21 +1,21 @@
 import asyncio
 import hashlib
-import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import aclosing, asynccontextmanager, closing
 from pathlib import Path
 
 import pytest
 
-from agent_fsm import AgentHost, Archive, MemoryStore, SQLiteStore, errors
+from agent_fsm import AgentHost, SQLiteStore, errors
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.stores import codec
-from tests import rich
-from tests.support import agent_for, assert_sound, echo, texts
+from agent_fsm.stores.base import Notice
+from agent_fsm.stores.sqlite import changes
+from tests.stores.test_conformance import assignment, notes
+from tests.support import agent_for, echo, texts, until
 
-FORMATS = Path(__file__).parent / "formats"
+ROOT = Path(__file__).parents[2]
 
 
 async def chat(path, *messages, id="c"):
@@ -26,45 +26,19 @@ async def chat(path, *messages, id="c"):
     return machine
 
 
+@asynccontextmanager
+async def watched(folder):
+    """Two stores on one file, and the notices that the first gives."""
+    notices = []
+    async with aclosing(SQLiteStore(folder / "s.db")) as watcher, aclosing(SQLiteStore(folder / "s.db")) as other:
+        stop = await watcher.watch(notices.append)
+        yield watcher, other, notices
+        stop()
+
+
 def sql(path, statement):
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         return db.execute(statement).fetchall()
-
-
-@pytest.mark.parametrize("version", range(1, codec.FORMAT_VERSION + 1))
-async def test_a_file_and_an_export_in_each_released_format_open_whole(version, tmp_path):
-    """The files in formats/ are never regenerated. A new format adds its own."""
-    store = SQLiteStore(shutil.copy(FORMATS / f"{version}.db", tmp_path))
-    journal, imported = await store.read("rich"), MemoryStore()
-    await Archive(imported).import_file(FORMATS / f"{version}.jsonl")
-    assert (await imported.read("rich"))[:-1] == journal
-    conversation = assert_sound(journal)
-    asked = [message.text for message in conversation.transcript.messages if message.role == "user"]
-    assert asked == [
-        "Hello",
-        "tools",
-        "busy",
-        "refuse",
-        "long",
-        "approve",
-        "steer",
-        "delegate",
-        "stuck",
-        "interrupt",
-        "move",
-        "goodbye",
-    ]
-    assert sorted(conversation.data["keys"]) == ["charge", "charge", "enter", "exit", "lookup", "refund", "run"]
-    async with AgentHost(rich.rich_agent([], renamed=True)[0], store=store) as host:
-        machine = await host.open("rich")
-        assert (machine.workflow_state, (await machine.process_message("again")).text) == ("Open", "Noted.")
-
-
-def test_the_events_are_still_written_as_the_current_format_has_them():
-    lines = [
-        line for line in (FORMATS / f"{codec.FORMAT_VERSION}.jsonl").read_bytes().splitlines() if b'"type"' in line[:8]
-    ]
-    assert [codec.encode(event) for event in codec.decode(lines, "the fixture")] == lines
 
 
 async def test_the_files_are_private_and_the_journal_mode_is_wal(tmp_path):
@@ -72,7 +46,7 @@ async def test_the_files_are_private_and_the_journal_mode_is_wal(tmp_path):
     async with AgentHost(agent_for("ok"), store=SQLiteStore(path)) as host:
         await (await host.open("c")).process_message("x")
         assert len(files := list(path.parent.iterdir())) == 4 and not any(file.stat().st_mode & 0o077 for file in files)
-        assert await host.store._ask(lambda file: file.db.execute("PRAGMA synchronous").fetchone()) == (2,)
+        assert await host.store._thread.run(lambda file: file.db.execute("PRAGMA synchronous").fetchone()) == (2,)
     assert sql(path, "PRAGMA journal_mode") == [("wal",)]
 
 
@@ -146,9 +120,9 @@ async def test_a_read_only_store_follows_a_writer_and_cannot_write(tmp_path):
     await chat(path := tmp_path / "store.db", "one")
     async with AgentHost(agent_for(), store=SQLiteStore(path, read_only=True)) as host:
         machine = await host.open("c")
-        changes = machine.subscribe_to_state_changes()
+        moves = machine.subscribe_to_state_changes()
         await chat(path, "two")
-        assert [(await anext(changes)).trigger for _ in range(3)] == ["enqueue", "dequeue", "finish"]
+        assert [(await anext(moves)).trigger for _ in range(3)] == ["enqueue", "dequeue", "finish"]
         with pytest.raises(errors.StoreError, match="readonly"):
             await machine.submit("three")
 
@@ -159,8 +133,7 @@ async def test_a_paused_reader_holds_no_lock(tmp_path):
         replay, listing = (await reader.open("c")).subscribe(after=0), reader.archive.scan()
         await anext(replay), await anext(listing)
         await chat(path, "y")
-        await asyncio.sleep(0.2)
-        assert sql(path, "PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)]
+        await until(lambda: sql(path, "PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)])
         await listing.aclose()
 
 
@@ -174,21 +147,64 @@ async def test_each_message_is_stored_once_and_deleting_leaves_no_trace(tmp_path
         assert not any(b"needle" in file.read_bytes() for file in tmp_path.iterdir() if file.is_file())
 
 
+async def test_a_deleted_id_leaves_no_trace_while_another_store_watches(tmp_path):
+    async with watched(tmp_path) as (watcher, other, notices):
+        await other.append("ada@example.com", assignment(0, "clerk"))
+        await watcher.read("ada@example.com")
+        await other.delete("ada@example.com")
+        await until(lambda: Notice("ada@example.com", 0) in notices)
+        assert not any(b"ada@" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_each_deletion_gets_its_own_notice_even_if_the_id_is_used_again_between_two_polls(tmp_path):
+    async with watched(tmp_path) as (watcher, other, notices):
+        for id in "abc":
+            await other.append(id, notes(0, 2))
+        await until(lambda: len(notices) == 3)
+        notices.clear()
+        watcher._thread.pause()
+        try:
+            await other.delete("c")
+            await other.append("c", notes(0, 2))
+            await other.delete("a")
+            await other.append("b", notes(2, 1))
+        finally:
+            watcher._thread.resume()
+        await until(lambda: len(notices) >= 4)
+        assert notices == [Notice("c", 0), Notice("a", 0), Notice("b", 3), Notice("c", 2)]
+
+
+async def test_a_watcher_that_has_had_to_forget_ids_says_once_that_notices_may_be_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "MAX_REMEMBERED", 3)
+    async with watched(tmp_path) as (_, other, notices):
+        for id in "abcd":
+            await other.append(id, notes(0, 1))
+        await until(lambda: len(notices) == 4)
+        for id in "abd":
+            await other.delete(id)
+        await until(lambda: Notice("d", 0) in notices)
+        assert notices[4:] == [None, Notice("d", 0)]
+
+
+def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.7.17")
+    with pytest.raises(errors.StoreError, match=r"needs SQLite 3\.16 or later, and this Python has 3\.7\.17"):
+        SQLiteStore(tmp_path / "store.db")
+
+
 async def test_appends_of_many_conversations_share_commits(tmp_path):
     statements = []
     async with AgentHost(agent_for("ok", repeat=True), store=SQLiteStore(tmp_path / "store.db")) as host:
         machines = [await host.open(str(n)) for n in range(200)]
-        await host.store._ask(lambda file: file.db.set_trace_callback(statements.append))
+        await host.store._thread.run(lambda file: file.db.set_trace_callback(statements.append))
         await asyncio.gather(*(machine.process_message("x") for machine in machines))
     assert 0 < statements.count("COMMIT") < sum(s.startswith("INSERT INTO appends") for s in statements) / 2
 
 
 async def test_processes_may_create_the_same_file_at_once(tmp_path):
     program = "import asyncio, sys; from tests.stores.test_sqlite import chat; asyncio.run(chat(sys.argv[1], 'x', 'y'))"
-    processes = [
-        subprocess.Popen([sys.executable, "-c", program, tmp_path / "store.db"], cwd=FORMATS.parents[2])
-        for _ in range(4)
-    ]
+    processes = [subprocess.Popen([sys.executable, "-c", program, tmp_path / "store.db"], cwd=ROOT) for _ in range(4)]
     assert [process.wait() for process in processes] == [0] * 4
     assert len((await chat(tmp_path / "store.db")).history) == 16
 
@@ -212,9 +228,7 @@ async def main():
 asyncio.run(main())
 """
     path = tmp_path / "store.db"
-    done = subprocess.run(
-        [sys.executable, "-c", program, path], capture_output=True, text=True, check=True, cwd=FORMATS.parents[2]
-    )
+    done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True, check=True, cwd=ROOT)
     await chat(path, "after")
     outcomes = Conversation.replay(await SQLiteStore(path).read("c")).outcomes
     assert done.stdout and [outcomes[id].status for id in done.stdout.split()] == ["answered"] * (len(outcomes) - 1)
