@@ -120,6 +120,11 @@ class Agent(Generic[Output]):
             deps=self.deps,
         )
 
+    @property
+    def names(self) -> set[str]:
+        """The names under which a stored conversation is this agent's."""
+        return {self.name, *self.former_names}
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)

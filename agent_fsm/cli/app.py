@@ -97,7 +97,7 @@ def check(
     store: Annotated[
         str | None, Option(metavar="FILE", help="Check this store's conversations too. Default: AGENT_FSM_STORE.")
     ] = None,
-    migrate: Annotated[bool, Option("--migrate", help="Move conversations out of states that were renamed.")] = False,
+    migrate: Annotated[bool, Option("--migrate", help="Record new names of states, and of the agent.")] = False,
 ) -> None:
     """Check a workflow, and that stored conversations fit it."""
     from agent_fsm.cli.check import check

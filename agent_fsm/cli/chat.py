@@ -28,6 +28,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.lifecycle import IDLE_STATES
 from agent_fsm.ids import new_id
+from agent_fsm.runtime.assignment import Fit, wrong_agent_error
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.inputs import check_id
 from agent_fsm.stores.base import Store
@@ -73,6 +74,8 @@ async def _refuse_wrong_agent(agent: Agent[Any], store: Store, id: str) -> None:
     conversation = Conversation()
     conversation.apply_stored(await store.read(id), f"Conversation {id!r}")
     calls = conversation.turn.calls.values() if conversation.turn else ()
+    if conversation.agent and not conversation.parent and conversation.agent.name not in agent.names:
+        raise wrong_agent_error(id, conversation, Fit.FOREIGN)
     if conversation.visit and not agent.workflow:
         needs = f"is in the workflow state {conversation.visit.state!r}"
     elif (owed := [call.call.name for call in calls if not call.result]) and not (agent.tools or agent.workflow):

@@ -30,7 +30,7 @@ class _OwnDeadlines:
 
 
 def narrowed(store: Store, id: str) -> Store:
-    """A host fires every deadline in its store, and the other conversations here may be other agents'."""
+    """A host fires all of its agent's deadlines, and agents with no name may share this store."""
     return cast(Store, _OwnDeadlines(store, id))
 
 

@@ -95,6 +95,8 @@ def _said(event: ev.Event) -> list[Part]:
             return [(f"· began with a history of {count(len(event.messages), 'message')}", "dim")]
         case ev.ConversationLinked():
             return [(f"· serves a tool call in {one_line(event.parent)}", "dim")]
+        case ev.AgentAssigned(agent=ev.Assignment(name=name)):
+            return [(f"· now belongs to the agent {one_line(repr(name))}", "dim")]
         case ev.JournalCopied():
             return [("· everything above was forked or imported", "dim")]
     return []

@@ -123,19 +123,18 @@ class Archive:
                         await self._store.delete(member)
         return count
 
-    async def rename_state(self, info: ConversationInfo, state: str) -> None:
-        """Record that a conversation's workflow state has a new name."""
-        await self._append_one(info, ev.StateRenamed(state))
-
-    async def assign_agent(self, info: ConversationInfo, name: str) -> None:
-        """Record that a conversation belongs to the agent with this name."""
-        recorded = Conversation.replay(await self.events(info.id)).agent
-        assignment = ev.Assignment(name, swapped=bool(recorded and recorded.swapped))
-        await self._append_one(info, ev.AgentAssigned(agent=assignment))
-
-    async def _append_one(self, info: ConversationInfo, event: ev.Event) -> None:
-        ev.stamp(event, info.seq + 1, self._clock.now())
-        await self._store.append(info.id, [event])
+    async def migrate(
+        self, info: ConversationInfo, *, state: str | None = None, agent: str | None = None
+    ) -> None:
+        """Record a new name for a conversation's workflow state, for its agent, or for both."""
+        events: list[ev.Event] = [] if state is None else [ev.StateRenamed(state)]
+        if agent is not None:
+            recorded = Conversation.replay(await self.events(info.id)).agent
+            assignment = ev.Assignment(agent, swapped=bool(recorded and recorded.swapped))
+            events.append(ev.AgentAssigned(agent=assignment))
+        for seq, event in enumerate(events, info.seq + 1):
+            ev.stamp(event, seq, self._clock.now())
+        await self._store.append(info.id, events)
 
     async def _family(self, id: str) -> list[str]:
         """A conversation, then those that are linked to it, at any depth."""

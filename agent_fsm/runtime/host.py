@@ -93,7 +93,7 @@ class AgentHost(Generic[Output]):
     def agent(self, agent: Agent[Output]) -> None:
         if self._resources.dispatcher and check_agent(agent).name != self.agent.name:
             raise ConfigurationError("Turns go to the workers of the agent's name, so that can't change.")
-        self._resources.agent_names |= {check_agent(agent).name, *agent.former_names}
+        self._resources.agent_names |= check_agent(agent).names
         self._resources.agent = agent
 
     @on_host_loop

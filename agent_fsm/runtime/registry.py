@@ -60,7 +60,7 @@ class Registry:
             admission=Admission(max_turns, self.loop),
             timer=DeadlineTimer(store, clock, self.loop, self._fire_deadline),
             open_session=self.open,
-            agent_names={agent.name, *agent.former_names},
+            agent_names=agent.names,
         )
 
     def is_ours(self, info: ConversationInfo) -> bool:

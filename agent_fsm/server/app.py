@@ -17,6 +17,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Lifespan
 
 from agent_fsm.core.errors import AgentError
+from agent_fsm.core.events import Assignment
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.log import log
 from agent_fsm.runtime.host import AgentHost
@@ -46,9 +47,14 @@ def create_app(
         token: The bearer token that every request must carry. Without one, only loopback is served.
         trusted_hosts: Host names to serve without a token, as your own app or proxy authenticates every request.
     """
+
+    def workflow_of(assignment: Assignment | None) -> Workflow | None:
+        is_ours = assignment is None or assignment.name in host.agent.names
+        return host.agent.workflow if is_ours else None
+
     commands = Commands(host, max_body_bytes)
     routes = [Route(f"/conversations/{{id}}/{name}", getattr(commands, name), methods=["POST"]) for name in _COMMANDS]
-    queries = Queries(host.store, lambda: host.agent.workflow, read_only=False)
+    queries = Queries(host.store, workflow_of, read_only=False)
     return _assemble(routes, queries, Streams(host.store, host), token, trusted_hosts, lambda _: running(host))
 
 
@@ -61,7 +67,7 @@ def create_read_only_app(
         raise HTTPException(405, "This server only reads its store. To act on it, use `agent-fsm serve`.")
 
     routes = [Route(f"/conversations/{{id}}/{name}", refuse, methods=["POST"]) for name in _COMMANDS]
-    queries = Queries(store, lambda: workflow, read_only=True)
+    queries = Queries(store, lambda _: workflow, read_only=True)
     return _assemble(routes, queries, Streams(store, None), token, trusted_hosts, None)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import anyio.to_thread
 from pydantic import BaseModel, Field, PydanticUserError
@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure, InputError
+from agent_fsm.core.events import Assignment
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.position import Position
@@ -20,6 +21,9 @@ from agent_fsm.server import wire
 from agent_fsm.server.charts import Standing, standings
 from agent_fsm.server.replays import Replays
 from agent_fsm.stores.base import Query, Store
+
+WorkflowOf: TypeAlias = Callable[[Assignment | None], Workflow | None]
+"""The workflow of the agent that a conversation belongs to, if that is known here."""
 
 _NO_NUL = r"^[^\x00]*$"
 
@@ -41,7 +45,7 @@ class _Drawing(_Moment):
 
 
 class Queries:
-    def __init__(self, store: Store, workflow: Callable[[], Workflow | None], *, read_only: bool) -> None:
+    def __init__(self, store: Store, workflow: WorkflowOf, *, read_only: bool) -> None:
         self._store, self._workflow, self._read_only = store, workflow, read_only
         self._replays = Replays(store)
         self._drawing = anyio.Semaphore(2)  # Each SVG is a child process.
@@ -80,7 +84,7 @@ class Queries:
     async def _look(self, request: Request, at: int | None) -> tuple[dict[str, Any], dict[str, Standing]]:
         replay = await self._replays.get(wire.conversation_id(request))
         conversation = replay.at(at)
-        workflow = _if_it_fits(self._workflow(), conversation)
+        workflow = _if_it_fits(self._workflow(conversation.agent), conversation)
         charts, turn, visit = standings(replay, conversation, workflow), conversation.turn, conversation.visit
         deadline, fault = visit and visit.deadline, None
         try:
@@ -108,7 +112,7 @@ def _if_it_fits(workflow: Workflow | None, conversation: Conversation) -> Workfl
     if workflow is None or conversation.parent is not None:
         return None
     visit = conversation.visit
-    return workflow if visit is None or workflow.renamed.get(visit.state, visit.state) in workflow.states else None
+    return workflow if visit is None or workflow.find(visit.state) else None
 
 
 def _legal_moves(position: Position) -> list[dict[str, Any]]:

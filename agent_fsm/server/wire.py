@@ -28,6 +28,7 @@ _STATUSES: dict[type, int] = {
     errors.ConflictError: 409,
     errors.IllegalTransitionError: 409,
     errors.TurnCancelledError: 409,
+    errors.WrongAgentError: 409,
     errors.QueueFullError: 429,
     errors.ModelError: 502,
     errors.MachineClosedError: 503,

@@ -49,7 +49,7 @@ async def test_an_export_comes_back_whole_with_its_linked_conversations(exported
         (lambda lines: [*lines[:5], lines[5][:30], *lines[6:]], "Line 6 "),
         (lambda lines: [*lines[:5], lines[6], lines[5], *lines[7:]], "damaged"),
         (lambda lines: [line.replace(b'"target":"Processing"', b'"target":"Elsewhere"') for line in lines], "damaged"),
-        (lambda lines: [lines[0].replace(b'"agent_fsm":1', b'"agent_fsm":99'), *lines[1:]], "format 99"),
+        (lambda lines: [lines[0].replace(b'"agent_fsm":2', b'"agent_fsm":99'), *lines[1:]], "format 99"),
         (lambda lines: [re.sub(rb'"seconds":[^,}]+', b'"seconds":NaN', line) for line in lines], "Line .*seconds"),
         (lambda lines: [re.sub(rb'"time":[^,}]+', b'"time":1.8e12', line) for line in lines], "Line 2 .*a time"),
         (lambda lines: lines + lines, "second conversation"),

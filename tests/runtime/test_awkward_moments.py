@@ -23,8 +23,9 @@ from agent_fsm import (
     events,
     tool,
 )
-from agent_fsm.runtime import interrupts, subscriptions
+from agent_fsm.runtime import subscriptions
 from agent_fsm.testing import call, fault_sweep
+from agent_fsm.turn import interrupts
 from tests.support import Gate, agent_for, assert_sound, echo, journal, machine_for, requests, texts, until
 
 

@@ -131,13 +131,13 @@ class Interleavings(RuleBasedStateMachine):
         async def read():
             return [event.seq async for event in subscription]
 
-        first = 1 if replay else self.machine._worker.conversation.seq + 1
+        first = 1 if replay else self.machine._session.conversation.seq + 1
         self.readers.append((first, self.start(read()) if eager else read()))
 
     @invariant()
     def state_is_the_fold_of_what_was_stored(self):
         if self.host:
-            live = self.machine._worker.conversation
+            live = self.machine._session.conversation
             stored = self.store._journals.get("c", [])
             assert live.seq <= len(stored)
             replayed = Conversation.replay(stored[: live.seq])

@@ -14,7 +14,7 @@ from agent_fsm import (
     events,
     tool,
 )
-from agent_fsm.runtime import drain
+from agent_fsm.runtime import delivery
 from agent_fsm.testing import call
 from tests.support import FailingStore, Gate, agent_for, assert_sound, echo, texts, until
 
@@ -238,7 +238,7 @@ async def test_a_failed_write_is_retried_and_the_tool_is_not(kind, lands):
 
 
 async def test_state_waits_for_the_write_and_senders_are_told_of_a_long_wait(monkeypatch):
-    monkeypatch.setattr(drain, "STORE_PATIENCE", 0.05)
+    monkeypatch.setattr(delivery, "STORE_PATIENCE", 0.05)
     store = FailingStore()
     store.kind, store.times = events.ToolFinished, 1000
     async with AgentHost(agent_for(call("pay"), echo, tools=[tool(lambda: "paid", name="pay")]), store=store) as host:

@@ -43,7 +43,8 @@ async def test_every_prefix_of_a_rich_journal_resumes_and_repeats_no_side_effect
             machine = await host.open("rich")
             await rich.approve_all(machine)
             await rich.approve_all(await host.open("left"))
-            if machine._worker.conversation.visit and machine._worker.conversation.visit.in_doubt:
+            visit = machine._session.conversation.visit
+            if visit and any(action.doubtful_start for action in visit.pending.values()):
                 with pytest.raises(errors.ResumeError, match="outcome is unknown"):
                     await machine.process_message("still there?")
             else:

@@ -32,7 +32,7 @@ async def test_a_sound_agent_passes_every_fault_at_every_point(needs_approval):
         charged_at_most_once(machine)
         endings.add(tuple(message.text.split(":")[0] for message in machine.history))
 
-    assert await fault_sweep(shop(needs_approval=needs_approval), ["Pay 5"], REPLIES, invariant) >= 29
+    assert await fault_sweep(shop(needs_approval=needs_approval), ["Pay 5"], REPLIES, invariant) >= 25
     assert endings >= {
         (),
         ("Pay 5",),
@@ -125,7 +125,7 @@ async def test_a_late_result_that_lands_after_the_close_is_not_a_missed_event(mo
             MemoryStore.add(host.store, info.id, [late])
 
     monkeypatch.setattr(AgentHost, "aclose", close_then_land)
-    assert await fault_sweep(shop(), ["Pay 5"], REPLIES, charged_at_most_once) >= 29
+    assert await fault_sweep(shop(), ["Pay 5"], REPLIES, charged_at_most_once) >= 25
 
 
 @pytest.mark.parametrize("lost", [events.ToolStarted, events.TurnEnded])

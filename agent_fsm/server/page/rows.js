@@ -101,6 +101,7 @@ const ROWS = {
   },
   ConversationLinked: (e) =>
     note("Serves a tool call in", h("a", { href: `#${encodeURIComponent(e.parent)}` }, e.parent)),
+  AgentAssigned: (e) => note("Now belongs to the agent", h("code", json(e.agent?.name))),
   JournalCopied: () => note("Everything above was forked or imported"),
 };
 
