@@ -11,6 +11,7 @@ from agent_fsm import (
     Context,
     Hooks,
     ModelError,
+    Query,
     RetryPolicy,
     State,
     Summary,
@@ -131,3 +132,5 @@ async def play(host_for, effects):
         machine = await host.open("rich")
         await machine.fire("reopen")
         await host.archive.fork("rich", "fork", at=12)
+        (fork,) = await host.store.list(Query(id="fork"))
+        await host.archive.migrate(fork, agent="another")

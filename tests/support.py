@@ -63,6 +63,19 @@ def assert_sound(journal):
     return Conversation.replay(journal)
 
 
+class Watched:
+    """An Ownership that counts the times that it was asked for a turn and said no."""
+
+    def __init__(self, store):
+        self._ownership, self.refusals = store.ownership(), 0
+        self.name, self.aclose = self._ownership.name, self._ownership.aclose
+
+    async def may_take(self, conversation_id, claimant):
+        allowed = await self._ownership.may_take(conversation_id, claimant)
+        self.refusals += not allowed
+        return allowed
+
+
 class FailingStore(MemoryStore):
     """Refuses the appends that hold a kind of event or, if `lands`, stores them and then reports failure."""
 

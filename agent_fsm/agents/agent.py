@@ -41,7 +41,9 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
             if value is not None and not (isinstance(value, int | float) and value >= 0):
-                raise ConfigurationError(f"Limits({name}={value!r}) must be a number, and can't be negative.")
+                raise ConfigurationError(
+                    f"Limits({name}={value!r}) must be a number, and can't be negative."
+                )
 
 
 _KINDS: dict[str, Any] = {
@@ -90,9 +92,13 @@ class Agent(Generic[Output]):
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
             if not isinstance(value := getattr(self, name), kind):
-                raise ConfigurationError(f"An agent's {name} can't be of type {type(value).__name__}.")
+                raise ConfigurationError(
+                    f"An agent's {name} can't be of type {type(value).__name__}."
+                )
         if self.max_steps < 1 or self.tool_concurrency < 1:
-            raise ConfigurationError("An agent's max_steps and tool_concurrency must be at least 1.")
+            raise ConfigurationError(
+                "An agent's max_steps and tool_concurrency must be at least 1."
+            )
         for name in (self.name, *self.former_names):
             if not is_storable_name(name) or len(name) > MAX_NAME_CHARS:
                 raise ConfigurationError(
@@ -103,9 +109,13 @@ class Agent(Generic[Output]):
         prepared = vars(self)
         prepared["model"] = resolve_model(self.model)
         prepared["tools"] = prepare_tools(self.tools)
-        prepared["retry"] = dataclasses.replace(self.retry, fallbacks=tuple(map(resolve_model, self.retry.fallbacks)))
+        prepared["retry"] = dataclasses.replace(
+            self.retry, fallbacks=tuple(map(resolve_model, self.retry.fallbacks))
+        )
         if isinstance(self.memory, Summary) and self.memory.model:
-            prepared["memory"] = dataclasses.replace(self.memory, model=resolve_model(self.memory.model))
+            prepared["memory"] = dataclasses.replace(
+                self.memory, model=resolve_model(self.memory.model)
+            )
         prepared["roles"] = Roles(self._own_role(), self.workflow)
 
     def _own_role(self) -> Role:
@@ -146,7 +156,9 @@ class Subagent(Wrapper):
 
     def __call__(self, task: str) -> NoReturn:
         # This gives the tool its schema. The executor runs the agent itself, in a child conversation.
-        raise ConfigurationError("An agent's as_tool() is for a model to call. List it in tools=[...].")
+        raise ConfigurationError(
+            "An agent's as_tool() is for a model to call. List it in tools=[...]."
+        )
 
     def wrapped(self) -> Sequence[object]:
         return self.agent.roles.code()
@@ -154,5 +166,7 @@ class Subagent(Wrapper):
 
 def check_agent(agent: Agent[Any]) -> Agent[Any]:
     if not isinstance(agent, Agent):
-        raise ConfigurationError(f"Expected an Agent, such as Agent('openai:gpt-5-mini'), not {agent!r}.")
+        raise ConfigurationError(
+            f"Expected an Agent, such as Agent('openai:gpt-5-mini'), not {agent!r}."
+        )
     return agent

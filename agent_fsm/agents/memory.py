@@ -51,7 +51,9 @@ def estimate_tokens(messages: Iterable[Message]) -> int:
     for message in messages:
         size += 16 + len(message.text.encode())
         if message.role == "assistant":
-            size += sum(len(call.name) + len(call.arguments.encode()) for call in message.tool_calls)
+            size += sum(
+                len(call.name) + len(call.arguments.encode()) for call in message.tool_calls
+            )
         elif message.role == "user":
             size += 4 * _IMAGE_TOKENS * len(message.images)
     return size // 4
@@ -64,17 +66,28 @@ def recall(
     window = memory if isinstance(memory, Window) else None
     summary = transcript.summary if isinstance(memory, Summary) else None
     current = len(transcript.starts) - 1
-    first = max(trim.exchanges if trim else transcript.floors.get(model, 0), transcript.summarised if summary else 0)
+    first = max(
+        trim.exchanges if trim else transcript.floors.get(model, 0),
+        transcript.summarised if summary else 0,
+    )
     if not (first or window or transcript.abridged or transcript.hidden):
         return transcript.messages, 0
     if window and window.turns is not None:
         first = max(first, current - window.turns)
     shown = [transcript.exchange(current)]
-    room = None if window is None or window.tokens is None else window.tokens - estimate_tokens(shown[0])
+    room = (
+        None
+        if window is None or window.tokens is None
+        else window.tokens - estimate_tokens(shown[0])
+    )
     for index in range(current - 1, first - 1, -1):
         exchange = () if index in transcript.hidden else transcript.exchange(index)
         if window and not window.old_tools:
-            exchange = [m for m in exchange if m.role == "user" or (m.role == "assistant" and not m.tool_calls)]
+            exchange = [
+                m
+                for m in exchange
+                if m.role == "user" or (m.role == "assistant" and not m.tool_calls)
+            ]
         if index in transcript.abridged:
             exchange = [_excerpt(message) for message in exchange]
         if room is not None and (room := room - estimate_tokens(exchange)) < 0:
@@ -88,10 +101,16 @@ def _excerpt(message: Message) -> Message:
     """Enough of an exchange that could not be sent whole to show what was asked and what was done."""
     if message.role == "user" and message.images:
         message = replace(message, images=())
-    return replace(message, text=clip(message.text, _EXCERPT)) if len(message.text) > _EXCERPT else message
+    return (
+        replace(message, text=clip(message.text, _EXCERPT))
+        if len(message.text) > _EXCERPT
+        else message
+    )
 
 
 def clip(text: str, limit: int | None) -> str:
     if limit is None or len(text) <= limit:
         return text
-    return f"{text[:limit]}\n[Truncated: the first {limit:,} of {len(text):,} characters are shown.]"
+    return (
+        f"{text[:limit]}\n[Truncated: the first {limit:,} of {len(text):,} characters are shown.]"
+    )

@@ -42,7 +42,9 @@ class Reply(Generic[Output]):
 
     @property
     def reasoning(self) -> str:
-        return "\n\n".join(m.reasoning for m in self.messages if m.role == "assistant" and m.reasoning)
+        return "\n\n".join(
+            m.reasoning for m in self.messages if m.role == "assistant" and m.reasoning
+        )
 
     def __str__(self) -> str:
         return self.text

@@ -24,9 +24,13 @@ class RetryPolicy:
 
     def __post_init__(self) -> None:
         if self.attempts < 1 or self.first_wait < 0 or self.max_wait < 0:
-            raise ConfigurationError("A RetryPolicy needs at least 1 attempt, and waits that are not negative.")
+            raise ConfigurationError(
+                "A RetryPolicy needs at least 1 attempt, and waits that are not negative."
+            )
         if isinstance(self.fallbacks, str):
-            raise ConfigurationError(f"fallbacks is a list of models: write fallbacks=[{self.fallbacks!r}].")
+            raise ConfigurationError(
+                f"fallbacks is a list of models: write fallbacks=[{self.fallbacks!r}]."
+            )
 
     def wait(self, error: ModelError, earlier_failures: int) -> float | None:
         """Seconds to wait before calling the same model again, or None if it is exhausted."""

@@ -40,12 +40,16 @@ class Toolset:
                 raise ConfigurationError(
                     f"Two tools are named '{item.name}'. Use tool(f, name=...), or a server's prefix=."
                 )
-            elif differing := [name for name in _SETTINGS if getattr(first, name) != getattr(item, name)]:
+            elif differing := [
+                name for name in _SETTINGS if getattr(first, name) != getattr(item, name)
+            ]:
                 raise ConfigurationError(
                     f"The tool '{item.name}' is listed twice, with different settings for {differing[0]}. "
                     "Make it once with tool(...), and list that in both places."
                 )
-        return cls(by_name, tuple(item.signature.schema for item in by_name.values()), tuple(sources))
+        return cls(
+            by_name, tuple(item.signature.schema for item in by_name.values()), tuple(sources)
+        )
 
 
 @dataclass(frozen=True)
@@ -119,17 +123,28 @@ class Roles:
 
 
 def _in_state(
-    own: Role, state: State, workflow: Workflow, listed: set[object], offers: dict[Transition, Schema]
+    own: Role,
+    state: State,
+    workflow: Workflow,
+    listed: set[object],
+    offers: dict[Transition, Schema],
 ) -> Role:
     if state.run:
         return replace(own, state=state, tools=Toolset(), output=None)
     role = own
     if state.agent:
         if state.agent.workflow:
-            raise ChartError(f"The agent of state '{state.name}' has a workflow of its own. Use it with as_tool().")
+            raise ChartError(
+                f"The agent of state '{state.name}' has a workflow of its own. Use it with as_tool()."
+            )
         role = state.agent.roles.own
-        role = replace(role, hooks=own.hooks + role.hooks, deps=own.deps if role.deps is None else role.deps)
-    inherited: list[Tool[..., Any] | ToolSource] = [*role.tools.by_name.values(), *role.tools.sources]
+        role = replace(
+            role, hooks=own.hooks + role.hooks, deps=own.deps if role.deps is None else role.deps
+        )
+    inherited: list[Tool[..., Any] | ToolSource] = [
+        *role.tools.by_name.values(),
+        *role.tools.sources,
+    ]
     everywhere = [item for item in inherited if state.agent or _identity(item) not in listed]
     here = prepare_tools(state.tools)
     # The agent's copy of a tool is listed too, so that the state's can't quietly drop its settings.
@@ -137,7 +152,9 @@ def _in_state(
     tools = Toolset.of([*everywhere, *here, *twins])
     exits = {each: offers[each] for each in workflow.exits[state.name] if each in offers}
     if clash := next((each.trigger for each in exits if each.trigger in tools.by_name), None):
-        raise ChartError(f"In the state '{state.name}', '{clash}' is both a tool and a trigger. Rename one.")
+        raise ChartError(
+            f"In the state '{state.name}', '{clash}' is both a tool and a trigger. Rename one."
+        )
     return replace(
         role,
         models=(resolve_model(state.model), *role.models[1:]) if state.model else role.models,
@@ -161,7 +178,9 @@ def output_shape(kind: type | None) -> Shape[Any] | None:
 
 
 def _offer(transition: Transition) -> Schema:
-    description = transition.description or f"Move the conversation on to the state '{transition.target}'."
+    description = (
+        transition.description or f"Move the conversation on to the state '{transition.target}'."
+    )
     if transition.payload is None:
         return Schema(transition.trigger, description, {"type": "object", "properties": {}})
     return Shape(transition.payload, transition.trigger, description).schema

@@ -26,11 +26,17 @@ class Shape(Generic[T]):
             )
             json_schema = self._adapter.json_schema(schema_generator=_untitled())
         except PydanticUserError as error:
-            raise ConfigurationError(f"'{name}' has no JSON Schema: {error.message.splitlines()[0]}") from error
-        if reference := json_schema.pop("$ref", None):  # A recursive model. Servers want the object at the top.
+            raise ConfigurationError(
+                f"'{name}' has no JSON Schema: {error.message.splitlines()[0]}"
+            ) from error
+        if reference := json_schema.pop(
+            "$ref", None
+        ):  # A recursive model. Servers want the object at the top.
             json_schema |= json_schema["$defs"][reference.rpartition("/")[2]]
         if json_schema.get("type") != "object":
-            raise ConfigurationError(f"'{name}' must be a pydantic model, a dataclass or a TypedDict.")
+            raise ConfigurationError(
+                f"'{name}' must be a pydantic model, a dataclass or a TypedDict."
+            )
         self.schema = Schema(name, description, json_schema)
 
     def parse(self, text: str) -> T:

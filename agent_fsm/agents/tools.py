@@ -6,7 +6,17 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, get_args, get_origin, overload
+from typing import (
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+    overload,
+)
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.schemas import Shape
@@ -47,8 +57,12 @@ class Tool(Wrapper, Generic[P, R]):
 
     def __post_init__(self) -> None:
         vars(self)["__doc__"] = self.function.__doc__
-        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
-            raise ConfigurationError(f"The timeout of tool '{self.name}' must be a positive number of seconds.")
+        if self.timeout is not None and not (
+            isinstance(self.timeout, int | float) and self.timeout > 0
+        ):
+            raise ConfigurationError(
+                f"The timeout of tool '{self.name}' must be a positive number of seconds."
+            )
 
     @property
     def __name__(self) -> str:
@@ -58,7 +72,11 @@ class Tool(Wrapper, Generic[P, R]):
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
-        return self if instance is None else replace(self, function=MethodType(self.function, instance))
+        return (
+            self
+            if instance is None
+            else replace(self, function=MethodType(self.function, instance))
+        )
 
     def wrapped(self) -> list[object]:
         return [self.function]
@@ -66,7 +84,9 @@ class Tool(Wrapper, Generic[P, R]):
     @cached_property
     def is_async(self) -> bool:
         function = self.function
-        return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+            type(function).__call__
+        )
 
     @cached_property
     def signature(self) -> Signature:
@@ -78,7 +98,9 @@ class Tool(Wrapper, Generic[P, R]):
         try:
             return self.given_signature or _read_signature(self)
         except (AttributeError, NameError, SyntaxError, TypeError, ValueError) as error:
-            raise ConfigurationError(f"The function '{self.name}' can't be a tool: {error}") from error
+            raise ConfigurationError(
+                f"The function '{self.name}' can't be a tool: {error}"
+            ) from error
 
 
 class ToolSource(Protocol):
@@ -127,10 +149,18 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
         raise ConfigurationError(f"A tool must be a function, not {function!r}.")
     named = function.func if isinstance(function, partial) else function
     if isinstance(named, Tool) and isinstance(function, partial):
-        return replace(named, function=partial(named.function, *function.args, **function.keywords), **settings)
+        return replace(
+            named, function=partial(named.function, *function.args, **function.keywords), **settings
+        )
     if isinstance(wrapped := inspect.unwrap(named), Tool):
-        raise ConfigurationError(f"A decorator hides the settings of the tool '{wrapped.name}'. Put @tool above it.")
-    return Tool(function, settings.pop("name", None) or getattr(named, "__name__", type(named).__name__), **settings)
+        raise ConfigurationError(
+            f"A decorator hides the settings of the tool '{wrapped.name}'. Put @tool above it."
+        )
+    return Tool(
+        function,
+        settings.pop("name", None) or getattr(named, "__name__", type(named).__name__),
+        **settings,
+    )
 
 
 def _read_signature(tool: Tool[..., Any]) -> Signature:
@@ -144,8 +174,14 @@ def _read_signature(tool: Tool[..., Any]) -> Signature:
     for parameter in _parameters(function):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"a model passes arguments by name, which '{parameter}' does not allow")
-        if parameter.name == "context" and parameter.annotation is parameter.empty and "context" not in bound:
-            raise TypeError("its 'context' needs a type: Context, or else the type that the model is to pass")
+        if (
+            parameter.name == "context"
+            and parameter.annotation is parameter.empty
+            and "context" not in bound
+        ):
+            raise TypeError(
+                "its 'context' needs a type: Context, or else the type that the model is to pass"
+            )
         if _is_context(parameter.annotation):
             context_parameter = parameter.name
         elif parameter.name not in bound:
@@ -156,11 +192,19 @@ def _read_signature(tool: Tool[..., Any]) -> Signature:
         return values
 
     arguments.__signature__ = inspect.Signature(offered)  # type: ignore[attr-defined]
-    arguments.__annotations__ = {p.name: p.annotation for p in offered if p.annotation is not p.empty}
-    docs = docstring_parser.parse(inspect.getdoc(function.func if isinstance(function, partial) else function) or "")
-    shape: Shape[dict[str, Any]] = Shape(arguments, tool.name, tool.description or (docs.description or "").strip())
+    arguments.__annotations__ = {
+        p.name: p.annotation for p in offered if p.annotation is not p.empty
+    }
+    docs = docstring_parser.parse(
+        inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
+    )
+    shape: Shape[dict[str, Any]] = Shape(
+        arguments, tool.name, tool.description or (docs.description or "").strip()
+    )
     for described in docs.params:
-        if described.description and described.arg_name in (properties := shape.schema.json_schema["properties"]):
+        if described.description and described.arg_name in (
+            properties := shape.schema.json_schema["properties"]
+        ):
             properties[described.arg_name].setdefault("description", described.description)
     return Signature(shape.schema, shape.parse, context_parameter)
 
@@ -168,14 +212,20 @@ def _read_signature(tool: Tool[..., Any]) -> Signature:
 def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
     """With annotations resolved, but for those that need not be: they may name what only a type checker imports."""
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    names = getattr(inner, "__globals__", None) or vars(sys.modules[getattr(inner, "__module__", None) or "builtins"])
+    names = getattr(inner, "__globals__", None) or vars(
+        sys.modules[getattr(inner, "__module__", None) or "builtins"]
+    )
     for parameter in inspect.signature(function).parameters.values():
         if isinstance(annotation := parameter.annotation, str):
             outer = annotation.partition("[")[0]
             is_context = names.get(outer) is Context
-            parameter = parameter.replace(annotation=Context if is_context else eval(annotation, names))
+            parameter = parameter.replace(
+                annotation=Context if is_context else eval(annotation, names)
+            )
         yield parameter
 
 
 def _is_context(annotation: Any) -> bool:
-    return any(Context in (option, get_origin(option)) for option in (annotation, *get_args(annotation)))
+    return any(
+        Context in (option, get_origin(option)) for option in (annotation, *get_args(annotation))
+    )

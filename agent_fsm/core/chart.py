@@ -54,13 +54,17 @@ def _allowed(index: int, cursor: _Cursor) -> bool:
 class Chart:
     """States, and the edges between them. The first state is the initial one."""
 
-    def __init__(self, name: str, states: Iterable[str], edges: Iterable[Edge], final: Iterable[str] = ()) -> None:
+    def __init__(
+        self, name: str, states: Iterable[str], edges: Iterable[Edge], final: Iterable[str] = ()
+    ) -> None:
         self.name = name
         self.states = tuple(states)
         self.edges = tuple(edges)
         self.final = frozenset(final)
         self.initial = self.states[0]
-        self._machine = _Machine(model=None, states=list(self.states), initial=None, auto_transitions=False)
+        self._machine = _Machine(
+            model=None, states=list(self.states), initial=None, auto_transitions=False
+        )
         self._exits: dict[str, dict[str, list[Edge]]] = {state: {} for state in self.states}
         for index, edge in enumerate(self.edges):
             # The prefix keeps a trigger such as "state" clear of the names that `transitions` reserves.
@@ -93,4 +97,6 @@ class Chart:
             return cursor.state
         else:
             reason = "its guard does not hold"
-        raise IllegalTransitionError(f"'{trigger}' is not legal in the {self.name} state '{state}': {reason}.")
+        raise IllegalTransitionError(
+            f"'{trigger}' is not legal in the {self.name} state '{state}': {reason}."
+        )

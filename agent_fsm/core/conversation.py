@@ -74,7 +74,15 @@ class Conversation:
         turn = self.turn.preview() if self.turn else None
         visit = self.visit.copy() if self.visit else None
         return Conversation(
-            self.seq, self.time, self.agent, self.parent, self.state, self.queue, turn, visit, self.data
+            self.seq,
+            self.time,
+            self.agent,
+            self.parent,
+            self.state,
+            self.queue,
+            turn,
+            visit,
+            self.data,
         )
 
     @property

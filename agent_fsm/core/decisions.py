@@ -157,7 +157,9 @@ def end(conversation: Conversation, error: AgentError | None = None) -> list[ev.
     return [*events, ending, *_leave_turn(conversation, state, ending)]
 
 
-def _leave_turn(conversation: Conversation, state: AgentState, ending: ev.TurnEnded) -> list[ev.Event]:
+def _leave_turn(
+    conversation: Conversation, state: AgentState, ending: ev.TurnEnded
+) -> list[ev.Event]:
     """The lifecycle's way from the end of a turn to the next message, or to Ready."""
     following = next(iter(conversation.queue.waiting), None)
     if ending.status is ev.Status.ANSWERED:

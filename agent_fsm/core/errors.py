@@ -108,7 +108,14 @@ class ConflictError(StoreError):
 class ModelError(AgentError):
     """A model call failed. Unless it is a TransientModelError, the same call would fail again."""
 
-    def __init__(self, message: str, *, status: int | None = None, partial_text: str = "", usage: Usage = NO_USAGE):
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        partial_text: str = "",
+        usage: Usage = NO_USAGE,
+    ):
         super().__init__(message)
         self.status = status
         self.partial_text = partial_text
@@ -118,7 +125,9 @@ class ModelError(AgentError):
 class TransientModelError(ModelError):
     """A failure that may pass: a lost connection, a rate limit, an overloaded server or a cut stream."""
 
-    def __init__(self, message: str, *, status: int | None = None, retry_after: float | None = None):
+    def __init__(
+        self, message: str, *, status: int | None = None, retry_after: float | None = None
+    ):
         super().__init__(message, status=status)
         self.retry_after = retry_after
 
@@ -179,5 +188,7 @@ class Failure:
 
 
 _KINDS = {
-    name: kind for name, kind in dict(globals()).items() if isinstance(kind, type) and issubclass(kind, AgentError)
+    name: kind
+    for name, kind in dict(globals()).items()
+    if isinstance(kind, type) and issubclass(kind, AgentError)
 }

@@ -91,7 +91,9 @@ class StateChanged(Event):
     chart: Literal["lifecycle", "workflow"] = "lifecycle"
 
     def __str__(self) -> str:
-        return f"{self.source} --{self.trigger}--> {self.target}" + (f" ({self.error})" if self.error else "")
+        return f"{self.source} --{self.trigger}--> {self.target}" + (
+            f" ({self.error})" if self.error else ""
+        )
 
 
 # Inputs: any process may append these.

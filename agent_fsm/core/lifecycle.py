@@ -43,7 +43,12 @@ _TABLE = [
     ("AwaitingApproval", "shutdown",         "Closed"),
 ]  # fmt: skip
 
-LIFECYCLE = Chart("lifecycle", (state.value for state in AgentState), (Edge(*row) for row in _TABLE), final=["Closed"])
+LIFECYCLE = Chart(
+    "lifecycle",
+    (state.value for state in AgentState),
+    (Edge(*row) for row in _TABLE),
+    final=["Closed"],
+)
 
 IDLE_STATES = frozenset({AgentState.READY, AgentState.AWAITING_APPROVAL})
 """The states in which there is no work to do, and so no task runs."""

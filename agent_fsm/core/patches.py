@@ -22,7 +22,9 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic_core import to_json
 
-Operation: TypeAlias = Literal["set", "delete", "extend", "add", "splice", "append", "order", "renew"]
+Operation: TypeAlias = Literal[
+    "set", "delete", "extend", "add", "splice", "append", "order", "renew"
+]
 Path: TypeAlias = tuple[str | int, ...]
 Change: TypeAlias = tuple[Operation, Path, Any]
 Patch: TypeAlias = tuple[Change, ...]
@@ -93,7 +95,9 @@ def _copy(node: dict[str, Any] | list[Any]) -> _EditedDict | _EditedList:
     copy = _EditedDict(node) if isinstance(node, dict) else _EditedList(node)
     copy.origin = origin(node)
     if isinstance(copy, _EditedList):
-        copy.ids, copy.next_id = (node.ids, node.next_id) if isinstance(node, _EditedList) else ([], 0)
+        copy.ids, copy.next_id = (
+            (node.ids, node.next_id) if isinstance(node, _EditedList) else ([], 0)
+        )
     return copy
 
 

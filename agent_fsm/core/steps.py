@@ -244,7 +244,9 @@ def _automatic_transition(position: Position, visit: Visit) -> Transition | None
     return None
 
 
-def _requested_move(position: Position, turn: Turn, message: ev.MessageAccepted, now: float) -> Step:
+def _requested_move(
+    position: Position, turn: Turn, message: ev.MessageAccepted, now: float
+) -> Step:
     """Make or refuse a move that the application or a deadline asked for, as this turn or in it."""
     request = message.move
     assert request, "the message asks for no move"
@@ -253,7 +255,9 @@ def _requested_move(position: Position, turn: Turn, message: ev.MessageAccepted,
         if is_live_deadline:
             transition = deadlines.transition_for(position, request.trigger, now)
         elif message.is_deadline:
-            raise TurnCancelledError(f"The deadline '{request.trigger}' lapsed, as its state was left.")
+            raise TurnCancelledError(
+                f"The deadline '{request.trigger}' lapsed, as its state was left."
+            )
         else:
             transition = position.choose(request.trigger, "app")
         payload = parse_payload(transition, to_json(request.payload or {}))
@@ -263,7 +267,9 @@ def _requested_move(position: Position, turn: Turn, message: ev.MessageAccepted,
         events = []
         if is_live_deadline:
             events = deadlines.next_after(position, request.trigger, now, turn.id)
-            if isinstance(error, IllegalTransitionError):  # Nobody is at fault, so it is no failure.
+            if isinstance(
+                error, IllegalTransitionError
+            ):  # Nobody is at fault, so it is no failure.
                 refusal = TurnCancelledError(str(error))
         if message is turn.message:
             return End(refusal, events)

@@ -76,7 +76,9 @@ class Visit:
             return
         if event.error.kind in _CUT_OFF:
             doubtful = action.doubtful_start or action.start
-            action = replace(action, progress=Progress.IN_DOUBT, start=None, doubtful_start=doubtful)
+            action = replace(
+                action, progress=Progress.IN_DOUBT, start=None, doubtful_start=doubtful
+            )
         else:
             action = PendingAction(event.action, Progress.FAILED)
         self.pending[event.action] = action

@@ -39,7 +39,9 @@ class Archive:
 
     def __init__(self, store: Store, clock: Clock = SYSTEM_CLOCK) -> None:
         if not hasattr(store, "ownership"):
-            raise ConfigurationError("store must be a Store, such as SQLiteStore(path), not its path or URL.")
+            raise ConfigurationError(
+                "store must be a Store, such as SQLiteStore(path), not its path or URL."
+            )
         self._store, self._clock = store, clock
 
     async def scan(self, query: Query = Query()) -> AsyncIterator[ConversationInfo]:
@@ -52,21 +54,31 @@ class Archive:
 
     async def events(self, id: str, limit: int | None = None) -> Sequence[ev.Event]:
         """A conversation's journal."""
-        if events := await self._store.read(check_id(id, "conversation", _MAX_LINKED_ID), limit=limit):
+        if events := await self._store.read(
+            check_id(id, "conversation", _MAX_LINKED_ID), limit=limit
+        ):
             return events
         raise UnknownConversationError(f"There is no conversation {id!r} in the store.")
 
     async def export(self, id: str, file: BinaryIO) -> None:
         """Write a conversation, and those of any agents that it called, as JSON Lines."""
         if isinstance(file, io.TextIOBase) or not hasattr(file, "writelines"):
-            raise InputError("export writes to a file that is open in binary mode, as by open(path, 'wb').")
+            raise InputError(
+                "export writes to a file that is open in binary mode, as by open(path, 'wb')."
+            )
         for member in await self._family(id):
             events = await self.events(member)
-            header = {"agent_fsm": codec.FORMAT_VERSION, "conversation": member, "events": len(events)}
+            header = {
+                "agent_fsm": codec.FORMAT_VERSION,
+                "conversation": member,
+                "events": len(events),
+            }
             file.writelines([to_json(header), b"\n"])
             file.writelines(codec.encode(event) + b"\n" for event in events)
 
-    async def import_file(self, path: str | os.PathLike[str], id: str | None = None, *, resume: bool = False) -> str:
+    async def import_file(
+        self, path: str | os.PathLike[str], id: str | None = None, *, resume: bool = False
+    ) -> str:
         """Store an exported conversation, under its own id or a new one, and return that id.
 
         Work that was unfinished is closed as cancelled, as the original may have done it since, unless `resume`.
@@ -82,14 +94,18 @@ class Archive:
         await self._copy(family, original, original if id is None else id, resume)
         return original if id is None else id
 
-    async def fork(self, id: str, new_id: str, *, at: int | None = None, resume: bool = False) -> None:
+    async def fork(
+        self, id: str, new_id: str, *, at: int | None = None, resume: bool = False
+    ) -> None:
         """Copy a conversation up to the event `at`, with any that were decided together with it.
 
         Unfinished work is treated as in an import.
         """
         events = await self.events(id)
         if at is not None and not 1 <= at <= len(events):
-            raise InputError(f"Can't fork at event {at}: the events of {id!r} are 1 to {len(events)}.")
+            raise InputError(
+                f"Can't fork at event {at}: the events of {id!r} are 1 to {len(events)}."
+            )
         end = len(events) if at is None else at
         while end < len(events) and events[end].continues:
             end += 1
@@ -99,7 +115,9 @@ class Archive:
             # An agent that was called and has not answered goes on from where it has got to, and repeats nothing.
             child = f"{id}/{call.call.id}"
             if call.is_running and await self._store.read(child, limit=1):
-                family |= {member: await self.events(member) for member in await self._family(child)}
+                family |= {
+                    member: await self.events(member) for member in await self._family(child)
+                }
         await self._copy(family, id, new_id, resume)
 
     async def delete(self, id: str) -> None:
@@ -112,12 +130,17 @@ class Archive:
         """Delete conversations that have been Ready, with no deadline, for this long. Return how many."""
         if not isinstance(older_than, timedelta):
             raise InputError(f"prune takes an age, such as timedelta(days=90), not {older_than!r}.")
-        query = Query(states=[AgentState.READY.value], updated_before=self._clock.now() - older_than.total_seconds())
+        query = Query(
+            states=[AgentState.READY.value],
+            updated_before=self._clock.now() - older_than.total_seconds(),
+        )
         count = 0
         async for info in self.scan(query):
             if info.parent is None and info.deadline is None:
                 family = await self._family(info.id)
-                if await self._store.delete(info.id, seq=info.seq):  # Not if it has just had a message.
+                if await self._store.delete(
+                    info.id, seq=info.seq
+                ):  # Not if it has just had a message.
                     count += 1
                     for member in family[1:]:
                         await self._store.delete(member)
@@ -143,18 +166,27 @@ class Archive:
             family += [info.id async for info in self.scan(Query(parent=parent))]
         return family
 
-    async def _copy(self, family: dict[str, Sequence[ev.Event]], original: str, id: str, resume: bool) -> None:
+    async def _copy(
+        self, family: dict[str, Sequence[ev.Event]], original: str, id: str, resume: bool
+    ) -> None:
         check_id(id, "conversation")
         copies = {}
         for member, events in family.items():
             name = id + member.removeprefix(original)
             parent = None if member == original else name.rpartition("/")[0]
             copies[name] = _settled(
-                events, f"Conversation {member!r}", ev.JournalCopied(resume, parent), self._clock.now()
+                events,
+                f"Conversation {member!r}",
+                ev.JournalCopied(resume, parent),
+                self._clock.now(),
             )
             if await self._store.read(name, limit=1):
-                raise ConflictError(f"There is already a conversation {name!r}. Choose another id, or delete that one.")
-        for name, journal in reversed(copies.items()):  # The parent comes last, so it never lacks a child.
+                raise ConflictError(
+                    f"There is already a conversation {name!r}. Choose another id, or delete that one."
+                )
+        for name, journal in reversed(
+            copies.items()
+        ):  # The parent comes last, so it never lacks a child.
             await self._store.append(name, journal)
 
 
@@ -176,25 +208,37 @@ def _settled(
 
 
 def _read_export(lines: Iterable[str], name: str) -> dict[str, Sequence[ev.Event]]:
-    numbered: Iterator[tuple[int, str]] = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    numbered: Iterator[tuple[int, str]] = (
+        (number, line) for number, line in enumerate(lines, 1) if line.strip()
+    )
     family: dict[str, Sequence[ev.Event]] = {}
     for number, line in numbered:
         try:
             header = from_json(line)
-            version, id, count = int(header["agent_fsm"]), str(header["conversation"]), int(header["events"])
+            version, id, count = (
+                int(header["agent_fsm"]),
+                str(header["conversation"]),
+                int(header["events"]),
+            )
         except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"Line {number} of {name} is not the header of an exported conversation.") from error
+            raise InputError(
+                f"Line {number} of {name} is not the header of an exported conversation."
+            ) from error
         if version > codec.FORMAT_VERSION:
             raise InputError(
                 f"{name} is in format {version}, and this release reads up to {codec.FORMAT_VERSION}. Upgrade it."
             )
         if family and (id in family or id.rpartition("/")[0] not in family):
-            raise InputError(f"Line {number} of {name} starts a second conversation, {id!r}. Import one file for each.")
+            raise InputError(
+                f"Line {number} of {name} starts a second conversation, {id!r}. Import one file for each."
+            )
         events: list[ev.Event] = []
         for _, (number, line) in zip(range(count), numbered, strict=False):
             events += _read_line(line, f"Line {number} of {name}")
         if len(events) != count or not events:
-            raise InputError(f"{name} is cut short: it has {len(events)} of the {count} events of {id!r}.")
+            raise InputError(
+                f"{name} is cut short: it has {len(events)} of the {count} events of {id!r}."
+            )
         family[id] = codec.upgrade(events, version)
     if not family:
         raise InputError(f"{name} is empty.")

@@ -21,7 +21,9 @@ async def close(session: Session, *, cancel: bool) -> None:
     try:
         await drain(session, cancel=cancel)
     finally:
-        session.stop(MachineClosedError("The machine was closed before this message had an outcome."))
+        session.stop(
+            MachineClosedError("The machine was closed before this message had an outcome.")
+        )
         tasks = [task for task in (session.scheduler.task, *session.delivery.tasks) if task]
         if tasks:
             with anyio.CancelScope(shield=True):
@@ -57,7 +59,9 @@ async def drain(session: Session, *, cancel: bool) -> None:
 
 
 def _taken_on(session: Session, *, cancel: bool) -> list[str]:
-    if session.is_dispatched:  # Workers finish its messages, so it has only to cancel those it sent.
+    if (
+        session.is_dispatched
+    ):  # Workers finish its messages, so it has only to cancel those it sent.
         return list(session.delivery.senders) if cancel else []
     return session.conversation.unsettled if session.scheduler.is_active else []
 

@@ -73,7 +73,10 @@ class Delivery:
     def has_reply(self, message_id: str) -> bool:
         """Whether a message has ended or paused. It raises if neither can be expected."""
         conversation = self._conversation
-        if message_id in conversation.outcomes or conversation.state is AgentState.AWAITING_APPROVAL:
+        if (
+            message_id in conversation.outcomes
+            or conversation.state is AgentState.AWAITING_APPROVAL
+        ):
             return True
         if self.fault:
             raise self.fault

@@ -17,49 +17,50 @@ _LOOK_SECONDS = 0.1
 
 
 class ForwardedCall(Generic[T]):
-    """Starts at once, in the caller's context. A caller that gives up waits for it to be cancelled."""
+    """It runs in the caller's context. A caller that gives up waits for it to be cancelled."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -> None:
         self._loop = loop
         self._call = call
         self._task: asyncio.Task[T] | None = None
-        self._finished: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
+        self._finished: concurrent.futures.Future[object] = concurrent.futures.Future()
         self._finished.set_running_or_notify_cancel()
-        self._post(self._start)
 
     async def wait(self) -> T:
+        self._post(self._start)
         try:
-            task = await asyncio.wrap_future(self._finished)
+            await asyncio.wrap_future(self._finished)
         except asyncio.CancelledError:
             self._post(self._cancel)
             with anyio.CancelScope(shield=True):
                 await asyncio.wrap_future(self._finished)
             raise
-        return task.result()
+        assert self._task, "only a cancel finishes a call that never started"
+        return self._task.result()
 
     def block(self, *, may_end: bool) -> T:
         """`may_end` is for a loop of the application's, which may stop under the call."""
         try:
-            finished = self._block_until_finished(may_end)
+            self._post(self._start)
+            self._block_until_finished(may_end)
         except BaseException:  # Such as Ctrl-C.
             self._post(self._cancel)
             self._block_until_finished(may_end)
             raise
-        if finished and not self._finished.result().cancelled():
-            return self._finished.result().result()
+        if self._task and self._task.done() and not self._task.cancelled():
+            return self._task.result()
         self._post(self._cancel)
         raise ConfigurationError(
             "The event loop that this host or machine was living on ended during the call, which "
             "may have been stored. Keep that loop running, or use only ask() and run_sync()."
         )
 
-    def _block_until_finished(self, may_end: bool) -> bool:
+    def _block_until_finished(self, may_end: bool) -> None:
         while not self._finished.done():
             with suppress(TimeoutError):
                 self._finished.result(_LOOK_SECONDS)
             if may_end and not self._loop.is_running():
-                break
-        return self._finished.done()
+                return
 
     def _post(self, function: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -75,3 +76,5 @@ class ForwardedCall(Generic[T]):
     def _cancel(self) -> None:
         if self._task:
             self._task.cancel()
+        else:
+            self._finished.set_result(None)

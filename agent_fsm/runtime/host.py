@@ -66,7 +66,9 @@ class AgentHost(Generic[Output]):
         dispatcher: Dispatcher | None = None,
     ) -> None:
         if max_turns < 1 or max_idle < 0:
-            raise ConfigurationError("max_turns must be at least 1, and max_idle can't be negative.")
+            raise ConfigurationError(
+                "max_turns must be at least 1, and max_idle can't be negative."
+            )
         self.store = MemoryStore() if store is None else store
         self.archive = Archive(self.store, clock)
         """Lists, exports, imports, forks and deletes the stored conversations."""
@@ -92,7 +94,9 @@ class AgentHost(Generic[Output]):
     @agent.setter
     def agent(self, agent: Agent[Output]) -> None:
         if self._resources.dispatcher and check_agent(agent).name != self.agent.name:
-            raise ConfigurationError("Turns go to the workers of the agent's name, so that can't change.")
+            raise ConfigurationError(
+                "Turns go to the workers of the agent's name, so that can't change."
+            )
         self._resources.agent_names |= check_agent(agent).names
         self._resources.agent = agent
 
@@ -129,7 +133,9 @@ class AgentHost(Generic[Output]):
         self._recent[id] = session
         self._recent.move_to_end(id)
         if len(self._recent) > self._max_idle:
-            self._recent.popitem(last=False)  # If it is busy or in use, it lives on until it is not.
+            self._recent.popitem(
+                last=False
+            )  # If it is busy or in use, it lives on until it is not.
         return session
 
     def _refuse_if_closing(self) -> None:
@@ -163,7 +169,9 @@ class AgentHost(Generic[Output]):
         """The ids of this agent's conversations, among the store's earliest deadlines, that are due."""
         now = self._resources.clock.now()
         infos = await self.store.deadlines(limit)
-        return [each.id for each in infos if (each.deadline or 0) < now and self._registry.is_ours(each)]
+        return [
+            each.id for each in infos if (each.deadline or 0) < now and self._registry.is_ours(each)
+        ]
 
     async def _recover(self, id: str) -> bool:
         try:
@@ -173,7 +181,9 @@ class AgentHost(Generic[Output]):
             session.refuse_if_wrong_agent()
             for message_id in session.conversation.unsettled:
                 await session.wait_for_reply(message_id)
-        except AgentError as error:  # One damaged conversation must not keep the rest from starting.
+        except (
+            AgentError
+        ) as error:  # One damaged conversation must not keep the rest from starting.
             log(logging.ERROR, "recovery_failed", conversation_id=id, error=str(error))
             return False
         return True

@@ -61,7 +61,9 @@ class MessageOptions(TypedDict, total=False):
 
 def check_id(id: object, what: str, limit: int = MAX_ID_CHARS) -> str:
     if not is_storable_name(id) or not 0 < len(id) <= limit:
-        raise InputError(f"A {what} id must be text of 1 to {limit} characters, with no NUL or lone surrogate.")
+        raise InputError(
+            f"A {what} id must be text of 1 to {limit} characters, with no NUL or lone surrogate."
+        )
     return id
 
 
@@ -77,17 +79,26 @@ def as_json(value: object, what: str) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"The {what} can't be stored as JSON: {error}") from error
     if not isinstance(data, dict):
-        raise InputError(f"The {what} must be a mapping of at most {MAX_JSON_BYTES:,} bytes as JSON.")
+        raise InputError(
+            f"The {what} must be a mapping of at most {MAX_JSON_BYTES:,} bytes as JSON."
+        )
     return data
 
 
 def build_message(
-    id: str, text: str, options: MessageOptions, *, when_busy: ev.WhenBusy | None, holder: str | None
+    id: str,
+    text: str,
+    options: MessageOptions,
+    *,
+    when_busy: ev.WhenBusy | None,
+    holder: str | None,
 ) -> ev.MessageAccepted:
     if not isinstance(text, str):
         raise InputError(f"A message must be text, not {type(text).__name__}.")
     if len(text) > MAX_MESSAGE_CHARS:
-        raise InputError(f"The message has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARS:,}.")
+        raise InputError(
+            f"The message has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARS:,}."
+        )
     if (not text or text.isspace()) and not options.get("images"):
         raise InputError("The message is empty.")
     if unknown := options.keys() - MessageOptions.__optional_keys__:
@@ -128,7 +139,9 @@ def check_arguments(tool: Tool[..., Any] | None, arguments: dict[str, Any]) -> N
     try:
         tool.signature.parse(to_json(arguments).decode())
     except ValidationError as error:
-        raise InputError(f"The arguments do not fit the tool '{tool.name}'. {describe(error)}") from error
+        raise InputError(
+            f"The arguments do not fit the tool '{tool.name}'. {describe(error)}"
+        ) from error
     except Exception as error:
         raise InputError(str(user_code.blame("Validating the arguments", error))) from error
 
@@ -137,12 +150,18 @@ def _overrides(options: MessageOptions) -> ev.Overrides | None:
     instructions, tools = options.get("instructions"), options.get("tools")
     counts = options.get("max_steps"), options.get("tool_concurrency")
     if not isinstance(instructions, str | None) or len(instructions or "") > MAX_MESSAGE_CHARS:
-        raise InputError(f"A message's instructions must be text of at most {MAX_MESSAGE_CHARS:,} characters.")
+        raise InputError(
+            f"A message's instructions must be text of at most {MAX_MESSAGE_CHARS:,} characters."
+        )
     if not isinstance(tools, bool | None):
-        raise InputError("A message's tools option is True or False. To change the tools, change the agent.")
+        raise InputError(
+            "A message's tools option is True or False. To change the tools, change the agent."
+        )
     if any(count is not None and (type(count) is not int or count < 1) for count in counts):
         raise InputError("max_steps and tool_concurrency must be whole numbers of at least 1.")
-    overrides = ev.Overrides(instructions and well_formed(instructions), False if tools is False else None, *counts)
+    overrides = ev.Overrides(
+        instructions and well_formed(instructions), False if tools is False else None, *counts
+    )
     return None if overrides == ev.Overrides() else overrides
 
 
@@ -158,11 +177,15 @@ def _image_url(image: Image) -> str:
             with Path(image).expanduser().open("rb") as file:
                 image = file.read(MAX_IMAGE_BYTES + 1)
         except (OSError, TypeError, ValueError) as error:
-            raise InputError(f"{name} can't be read: {getattr(error, 'strerror', error)}.") from error
+            raise InputError(
+                f"{name} can't be read: {getattr(error, 'strerror', error)}."
+            ) from error
     if len(image) > MAX_IMAGE_BYTES:
         raise InputError(f"{name} is larger than the limit of {MAX_IMAGE_BYTES:,} bytes.")
     head = image[8:12] if image.startswith(b"RIFF") else image[:4]
-    if (kind := next((kind for magic, kind in _IMAGE_TYPES.items() if head.startswith(magic)), None)) is None:
+    if (
+        kind := next((kind for magic, kind in _IMAGE_TYPES.items() if head.startswith(magic)), None)
+    ) is None:
         raise InputError(f"{name} is not a PNG, JPEG, GIF or WebP file.")
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
@@ -185,7 +208,10 @@ def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.Event:
     for index, message in enumerate(messages):
         if message.role == "assistant" and message.tool_calls:
             calls = tuple(replace(call, id=new_call_id()) for call in message.tool_calls)
-            messages[index], ids = replace(message, tool_calls=calls), [call.id for call in reversed(calls)]
+            messages[index], ids = (
+                replace(message, tool_calls=calls),
+                [call.id for call in reversed(calls)],
+            )
         elif message.role == "tool":
             messages[index] = replace(message, call_id=ids.pop())
     return _as_read_back(ev.HistoryImported(tuple(messages)), "The history")
@@ -197,7 +223,10 @@ def _from_chat(item: Mapping[str, Any], names: Mapping[str, str]) -> Message:
     text = "".join(part["text"] for part in parts if part["type"] != "image_url")
     match item["role"]:
         case "user":
-            return UserMessage(text, tuple(part["image_url"]["url"] for part in parts if part["type"] == "image_url"))
+            return UserMessage(
+                text,
+                tuple(part["image_url"]["url"] for part in parts if part["type"] == "image_url"),
+            )
         case "assistant":
             calls = [(call["function"], call["id"]) for call in item.get("tool_calls") or ()]
             return AssistantMessage(
@@ -205,4 +234,6 @@ def _from_chat(item: Mapping[str, Any], names: Mapping[str, str]) -> Message:
             )
         case "tool":
             return ToolResult(item["tool_call_id"], names.get(item["tool_call_id"], ""), text)
-    raise ValueError(f"the role is {item['role']!r}, not user, assistant or tool; give instructions to the Agent")
+    raise ValueError(
+        f"the role is {item['role']!r}, not user, assistant or tool; give instructions to the Agent"
+    )

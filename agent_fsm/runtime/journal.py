@@ -29,7 +29,16 @@ class FailedWrite(NamedTuple):
 class Journal:
     """The folded conversation, kept in step with the store. It holds no events."""
 
-    __slots__ = ("_clock", "_lock", "_publish", "_store", "_writing", "conversation", "id", "is_loaded")
+    __slots__ = (
+        "_clock",
+        "_lock",
+        "_publish",
+        "_store",
+        "_writing",
+        "conversation",
+        "id",
+        "is_loaded",
+    )
 
     def __init__(
         self, id: str, store: Store, clock: Clock, publish: Callable[[Sequence[Event]], None]
@@ -48,7 +57,9 @@ class Journal:
         self._lock = asyncio.Lock()
         self._writing = 0
 
-    async def append(self, build: Callable[[Batch], T], failed: list[FailedWrite] | None = None) -> T:
+    async def append(
+        self, build: Callable[[Batch], T], failed: list[FailedWrite] | None = None
+    ) -> T:
         """Append what `build` adds to a batch, and return its result.
 
         If another host got in first, fold that and call `build` again. A caller that retries after a
@@ -71,7 +82,9 @@ class Journal:
                         failed.append(FailedWrite(batch.events, result))
                     raise
                 if not await self._read_on():
-                    raise StoreError(f"Conversation {self.id!r} is damaged: its last events are missing.")
+                    raise StoreError(
+                        f"Conversation {self.id!r} is damaged: its last events are missing."
+                    )
 
     async def append_input(self, build: Callable[[Batch], bool]) -> bool:
         """The same for an input, which must not be refused or ignored on a view that is out of date."""
@@ -103,7 +116,9 @@ class Journal:
         if not (self.is_loaded and conversation.seq):
             return False
         infos = await self._store.list(Query(id=self.id), limit=1)
-        return any((info.seq, info.updated) == (conversation.seq, conversation.time) for info in infos)
+        return any(
+            (info.seq, info.updated) == (conversation.seq, conversation.time) for info in infos
+        )
 
     def is_news(self, seq: int) -> bool:
         """Whether a notice that the stored journal ends at `seq` is about another host's change."""

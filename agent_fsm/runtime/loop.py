@@ -176,7 +176,9 @@ class HostLoop:
         """Start a task that only reads, and that `start` repeats. It does not hold up a move."""
         if self.is_current():
             return _start_task(call(), None, self._chores)
-        return _start_task(self.run(call), None, set())  # A FakeClock calls back on its caller's loop.
+        return _start_task(
+            self.run(call), None, set()
+        )  # A FakeClock calls back on its caller's loop.
 
     async def cancel_tasks(self) -> None:
         tasks = [*self._tasks, *self._chores]

@@ -151,7 +151,9 @@ class ChatAgentStateMachine(Generic[Output]):
         turn = self._conversation.turn
         return tuple(turn.pending_approvals) if turn else ()
 
-    async def approve(self, id: str, *, arguments: Mapping[str, Any] | None = None) -> Reply[Output]:
+    async def approve(
+        self, id: str, *, arguments: Mapping[str, Any] | None = None
+    ) -> Reply[Output]:
         """Let a call run, with other arguments if given. The turn goes on once no call is waiting."""
         edited = None if arguments is None else inputs.as_json(arguments, "arguments")
         return await self._decide(id, True, None, edited)
@@ -161,7 +163,9 @@ class ChatAgentStateMachine(Generic[Output]):
         return await self._decide(id, False, well_formed(str(reason)) or None, None)
 
     @on_host_loop
-    async def _decide(self, id: str, approved: bool, reason: str | None, arguments: Any) -> Reply[Output]:
+    async def _decide(
+        self, id: str, approved: bool, reason: str | None, arguments: Any
+    ) -> Reply[Output]:
         session, turn_id = self._session, ""
         session.refuse_if_caller("A decision")
         if not isinstance(id, str):
@@ -202,12 +206,18 @@ class ChatAgentStateMachine(Generic[Output]):
         if self.agent.workflow is None:
             return []
         position = self._position()
-        return [move for taker in ([by] if by else ["app", "model"]) for move in position.legal(taker)]
+        return [
+            move for taker in ([by] if by else ["app", "model"]) for move in position.legal(taker)
+        ]
 
     @on_host_loop
-    async def fire(self, trigger: str, payload: object = None, *, message_id: str | None = None) -> Reply[Output]:
+    async def fire(
+        self, trigger: str, payload: object = None, *, message_id: str | None = None
+    ) -> Reply[Output]:
         """Take one of the application's transitions, between steps if a turn is running, and wait for what follows."""
-        move = ev.MoveRequest(trigger, None if payload is None else inputs.as_json(payload, "payload"))
+        move = ev.MoveRequest(
+            trigger, None if payload is None else inputs.as_json(payload, "payload")
+        )
 
         def check() -> None:
             self._check_workflow_takes_input()
@@ -217,7 +227,10 @@ class ChatAgentStateMachine(Generic[Output]):
             parse_payload(transition, to_json(move.payload or {}))
 
         return await self._request(
-            ev.MessageAccepted(message_id=inputs.message_id(message_id), move=move, when_busy="steer"), check
+            ev.MessageAccepted(
+                message_id=inputs.message_id(message_id), move=move, when_busy="steer"
+            ),
+            check,
         )
 
     @on_host_loop
@@ -230,7 +243,9 @@ class ChatAgentStateMachine(Generic[Output]):
         message = ev.MessageAccepted(message_id=inputs.message_id(message_id), overrides=overrides)
         return await self._request(message, self._position)
 
-    async def _request(self, message: ev.MessageAccepted, check: Callable[[], object]) -> Reply[Output]:
+    async def _request(
+        self, message: ev.MessageAccepted, check: Callable[[], object]
+    ) -> Reply[Output]:
         self._session.refuse_if_caller("A move")
         sender = await self._session.send(message, check=check)
         return await wait_or_withdraw(self._session, message.message_id, sender)
@@ -238,7 +253,9 @@ class ChatAgentStateMachine(Generic[Output]):
     def _position(self) -> Position:
         workflow = self.agent.workflow
         if workflow is None:
-            raise IllegalTransitionError("The agent has no workflow. Give it one: Agent(..., workflow=Workflow(...)).")
+            raise IllegalTransitionError(
+                "The agent has no workflow. Give it one: Agent(..., workflow=Workflow(...))."
+            )
         return Position(workflow, self._conversation)
 
     def _check_workflow_takes_input(self) -> None:
@@ -296,7 +313,9 @@ class ChatAgentStateMachine(Generic[Output]):
         self._session.delivery.callback = callback
         self._session.update_pin()
 
-    def subscribe(self, after: int | None = None, *, deltas: bool = False) -> Subscription[ev.Event]:
+    def subscribe(
+        self, after: int | None = None, *, deltas: bool = False
+    ) -> Subscription[ev.Event]:
         """Every event from now on, or from after a sequence number, until the machine is closed."""
         return self._subscribe(None, after, deltas)
 
@@ -351,7 +370,9 @@ class ChatAgentStateMachine(Generic[Output]):
             raise
         finally:
             with anyio.CancelScope(shield=True):
-                await (registry.close(cancel=cancel) if registry else closing.release_claims(session))
+                await (
+                    registry.close(cancel=cancel) if registry else closing.release_claims(session)
+                )
 
     async def __aenter__(self) -> Self:
         return self

@@ -65,7 +65,9 @@ class Registry:
 
     def is_ours(self, info: ConversationInfo) -> bool:
         """Whether this host's agent runs the conversation by itself, as far as the index tells."""
-        return info.parent is None and (info.agent is None or info.agent in self.resources.agent_names)
+        return info.parent is None and (
+            info.agent is None or info.agent in self.resources.agent_names
+        )
 
     def session(self, id: str) -> Session:
         """A conversation's session, which has read nothing yet if it is new."""
@@ -107,7 +109,9 @@ class Registry:
         resources = self.resources
         self._stop_watching()
         resources.timer.stop()
-        resources.timer = DeadlineTimer(resources.store, resources.clock, self.loop, self._fire_deadline)
+        resources.timer = DeadlineTimer(
+            resources.store, resources.clock, self.loop, self._fire_deadline
+        )
         resources.admission = Admission(self._max_turns, self.loop)
         for session in list(self.sessions.values()):
             session.journal.reset()
@@ -180,7 +184,9 @@ class Registry:
             self.phase = Phase.CLOSED
             self._stop_watching()
             for session in list(self.sessions.values()):
-                session.stop(MachineClosedError("The host was closed before this message had an outcome."))
+                session.stop(
+                    MachineClosedError("The host was closed before this message had an outcome.")
+                )
             self.resources.feed.close()
             with anyio.CancelScope(shield=True):
                 await self.loop.cancel_tasks()

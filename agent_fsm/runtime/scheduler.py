@@ -123,7 +123,11 @@ class Scheduler:
     def _due(self) -> _Job | None:
         conversation = self._session.conversation
         message, turn = conversation.current, conversation.turn
-        if message is None or conversation.state in IDLE_STATES or not self._session.may_start_turn():
+        if (
+            message is None
+            or conversation.state in IDLE_STATES
+            or not self._session.may_start_turn()
+        ):
             return None
         is_cancelled = turn is not None and turn.cancel_reason is not None
         return _Job(message.message_id, conversation.claimant, is_cancelled)
@@ -136,7 +140,9 @@ class Scheduler:
         if job:
             self._start(job, partial(self._may_take, job))
             return
-        if not delivery.holds_hooks:  # Only this host can go on with a paused message that has hooks.
+        if (
+            not delivery.holds_hooks
+        ):  # Only this host can go on with a paused message that has hooks.
             self.state = Scheduling.PASSIVE
         delivery.waiters.wake(None)
 
@@ -190,7 +196,9 @@ class Scheduler:
             turn = session.conversation.turn
             deaths = turn.crashes.deaths + (turn.lease is not None) if turn else 0
             if deaths:
-                await self._permit.acquire(admission.quarantine, admission.quarantine_places(deaths))
+                await self._permit.acquire(
+                    admission.quarantine, admission.quarantine_places(deaths)
+                )
             if admission.turns:
                 await self._permit.acquire(admission.turns, 1)
         return owner

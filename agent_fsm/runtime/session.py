@@ -96,7 +96,9 @@ class Session:
         try:
             return sender if await self.append_input(accept) else None
         except asyncio.CancelledError:
-            if senders.get(id) is sender:  # It may have been stored, and its sender will never know.
+            if (
+                senders.get(id) is sender
+            ):  # It may have been stored, and its sender will never know.
                 await self.withdraw(id, "The sender was cancelled.")
             raise
         except StoreError as error:
@@ -160,7 +162,11 @@ class Session:
         if self.is_closed and self.conversation.state is AgentState.READY:
             return False
         cancelled = await self.append_input(cancel)
-        if chosen and (cancelled or chosen[0] in self.conversation.unsettled) and not self.is_caller:
+        if (
+            chosen
+            and (cancelled or chosen[0] in self.conversation.unsettled)
+            and not self.is_caller
+        ):
             await self.wait_for_reply(chosen[0])
         return cancelled
 
@@ -202,7 +208,9 @@ class Session:
         return kind is Fit.OURS or (kind is Fit.NEEDS_SWAP and is_cancelled)
 
     async def commit(self, build: Callable[[Batch], T]) -> T:
-        return await self.delivery.retry_store(partial(self.journal.append, partial(self._build, build), []))
+        return await self.delivery.retry_store(
+            partial(self.journal.append, partial(self._build, build), [])
+        )
 
     def _build(self, build: Callable[[Batch], T], batch: Batch) -> T:
         """Build a batch, and record with it which agent the conversation now belongs to."""
@@ -313,7 +321,9 @@ class Session:
                 context = sender.context.copy()
                 context.run(bind_ids, self.id, message_id)
                 work = delivery.deliver(self.reply(message_id, sender), hooks, self)
-                delivery.track(message_id, self.resources.loop.spawn(work, context), self.scheduler.update)
+                delivery.track(
+                    message_id, self.resources.loop.spawn(work, context), self.scheduler.update
+                )
         delivery.waiters.wake(message_id)
 
     def watch_deadline(self) -> None:
@@ -330,7 +340,9 @@ class Session:
     def update_pin(self) -> None:
         """Stay in memory for as long as anything is here that the journal could not bring back."""
         is_swapped = self.swapped_agent is not None and self.conversation.parent is None
-        if not self.is_closed and (is_swapped or self.delivery.callback or self.delivery.holds_hooks):
+        if not self.is_closed and (
+            is_swapped or self.delivery.callback or self.delivery.holds_hooks
+        ):
             self.resources.pinned.add(self)
         else:
             self.resources.pinned.discard(self)

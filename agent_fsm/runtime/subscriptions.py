@@ -78,7 +78,9 @@ class Subscription(Generic[T]):
 
     def _pop(self) -> tuple[str, Event]:
         id, event, pieces = self._buffer.popleft()
-        return id, (replace(event, text="".join(pieces)) if pieces and isinstance(event, Delta) else event)
+        return id, (
+            replace(event, text="".join(pieces)) if pieces and isinstance(event, Delta) else event
+        )
 
     async def _fill(self) -> None:
         while not self._buffer:
@@ -104,7 +106,9 @@ class Subscription(Generic[T]):
         return self.is_ended
 
     def _on_deleted(self, id: str) -> None:
-        raise UnknownConversationError(f"Conversation {id!r} was deleted before this subscriber had read it.")
+        raise UnknownConversationError(
+            f"Conversation {id!r} was deleted before this subscriber had read it."
+        )
 
     async def _page(self, id: str) -> None:
         unread = self._behind[id]
@@ -123,7 +127,9 @@ class Subscription(Generic[T]):
 
     def _keep(self, id: str, events: Sequence[Event]) -> None:
         wants = self._wants
-        self._buffer.extend([(id, event, None) for event in events if wants is None or wants(event)])
+        self._buffer.extend(
+            [(id, event, None) for event in events if wants is None or wants(event)]
+        )
 
     def read_from_store(self, id: str, first: int, last: int) -> None:
         self._behind[id] = range(self._behind[id].start if id in self._behind else first, last + 1)
@@ -213,7 +219,7 @@ class Feed:
                 reader.push_delta(id, delta)
 
     def forget(self, id: str) -> None:
-        """A conversation has been deleted, so whatever the store has under its id is not what readers had left to read."""
+        """A conversation was deleted, so the store no longer has what its readers had left."""
         for reader in self.readers():
             reader.forget(id)
 

@@ -79,7 +79,9 @@ async def _run_call(run: Run, item: Cleared) -> list[ev.ApprovalRequested]:
     running = report_of(call, _invoke(run, item, scope), item.tool.timeout)
     report = await tracing.tracer.tool(run, call, running)
     if report.approvals:
-        return [ev.ApprovalRequested(each, call.id, message_id=turn_id) for each in report.approvals]
+        return [
+            ev.ApprovalRequested(each, call.id, message_id=turn_id) for each in report.approvals
+        ]
 
     finish = _Finish(run, item, scope, report, seconds=round(clock.now() - started, 4))
     run.record_decision(finish.events)
@@ -103,7 +105,9 @@ async def _invoke(run: Run, item: Cleared, scope: Scope) -> Any:
 class _Finish:
     """A call that has returned. Whether its writes can be kept is known only at the commit."""
 
-    def __init__(self, run: Run, item: Cleared, scope: Scope, report: Report, seconds: float) -> None:
+    def __init__(
+        self, run: Run, item: Cleared, scope: Scope, report: Report, seconds: float
+    ) -> None:
         self._to_result = partial(_result, run, item)
         self._scope = scope
         self._report = report

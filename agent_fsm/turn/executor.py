@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import assert_never
 
@@ -36,11 +37,11 @@ _MAX_BATCH = 64
 
 async def execute(run: Run) -> None:
     """Run a turn until it ends, pauses or is taken over."""
-    try:
+    with suppress(FencedError):
         error = await _run_steps(run)
         if error and run.owns_turn:
             await _end_early(run, steps.stop(run.conversation, error))
-    except FencedError:
+    if run.turn.lease not in (None, run.lease):
         log(logging.WARNING, "turn_taken_over")
 
 
@@ -139,7 +140,9 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
         case steps.Wait():
             with run.interruptible():
                 await run.session.clock.sleep_until(step.until)
-            await run.begin(lambda now, _: lifecycle.fire(now.state, "retry", message_id=run.turn.id))
+            await run.begin(
+                lambda now, _: lifecycle.fire(now.state, "retry", message_id=run.turn.id)
+            )
         case steps.End():
             await _end_early(run, step)
         case steps.Move() | steps.Append() | None:  # `_plan` has committed all that there was.
@@ -149,7 +152,9 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
             assert_never(step)
 
 
-def _failure_move(run: Run, error: AgentError, conversation: Conversation, now: float) -> list[ev.Event]:
+def _failure_move(
+    run: Run, error: AgentError, conversation: Conversation, now: float
+) -> list[ev.Event]:
     return steps.failure_move(conversation, run.agent.workflow, now, error)
 
 

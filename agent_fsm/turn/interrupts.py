@@ -30,7 +30,9 @@ class Interruptible:
             self._next = task.get_loop().call_later(after, self._cancel)
 
     def interrupt(self) -> None:
-        if self._next is None:  # It waits its turn on the loop, so that it lands only while the block is suspended.
+        if (
+            self._next is None
+        ):  # It waits its turn on the loop, so that it lands only while the block is suspended.
             self._next = self._task.get_loop().call_soon(self._cancel)
 
     def _cancel(self) -> None:
@@ -48,5 +50,9 @@ class Interruptible:
             self._next.cancel()
         for _cancel in range(self._cancels):
             self._task.uncancel()
-        if self._cancels and kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
+        if (
+            self._cancels
+            and kind is asyncio.CancelledError
+            and self._task.cancelling() <= self._before
+        ):
             raise Interrupted from None

@@ -79,7 +79,9 @@ async def call_model(run: Run) -> None:
         check_budgets(run)
     instructions = await _instructions(run)
     tools = await _tools(run)
-    messages, first_shown = recall(run.conversation.transcript, memory, model.name, turn.attempts.trim)
+    messages, first_shown = recall(
+        run.conversation.transcript, memory, model.name, turn.attempts.trim
+    )
     output = role.output.schema if role.output else None
     request = Request(instructions, messages, tools, output, role.settings)
     if run.hooks("before_model"):
@@ -88,7 +90,9 @@ async def call_model(run: Run) -> None:
     attempt = _Attempt(run, model)
     try:
         with run.interruptible():
-            completion = await tracing.tracer.model(run, model, request, model.complete(request, attempt))
+            completion = await tracing.tracer.model(
+                run, model, request, model.complete(request, attempt)
+            )
     except ModelError as error:
         _record_failure(run, attempt, error, first_shown)
     except BaseException:
@@ -131,7 +135,9 @@ async def _tools(run: Run) -> Sequence[Schema]:
     return (*tools.schemas, *(offers[transition] for transition in legal))
 
 
-async def _record_reply(run: Run, attempt: _Attempt, request: Request, completion: Completion) -> None:
+async def _record_reply(
+    run: Run, attempt: _Attempt, request: Request, completion: Completion
+) -> None:
     """A reply counts only once it has passed the hooks and the output type, so a crash skips neither."""
     message, usage, limits = _with_ids(run, completion.message), completion.usage, run.agent.limits
     estimate = None
@@ -150,7 +156,9 @@ async def _record_reply(run: Run, attempt: _Attempt, request: Request, completio
 def _rejected(responded: ev.ModelResponded) -> list[ev.Event]:
     """A reply that was stopped. Its calls are closed with it, so that no crash can let them run."""
     message = replace(responded.message, interrupted=True)
-    results = [decisions.refusal(call, "Not run: the turn ended first.") for call in message.tool_calls]
+    results = [
+        decisions.refusal(call, "Not run: the turn ended first.") for call in message.tool_calls
+    ]
     return [
         replace(responded, message=message),
         *(ev.ToolFinished(result, message_id=responded.message_id) for result in results),
@@ -165,8 +173,12 @@ def _with_ids(run: Run, message: AssistantMessage) -> AssistantMessage:
     used_here = set()
     calls = []
     for call in message.tool_calls:
-        is_fresh = call.server_id and call.server_id not in used_before and call.server_id not in used_here
-        calls.append(replace(call, id=new_call_id(), server_id=call.server_id if is_fresh else None))
+        is_fresh = (
+            call.server_id and call.server_id not in used_before and call.server_id not in used_here
+        )
+        calls.append(
+            replace(call, id=new_call_id(), server_id=call.server_id if is_fresh else None)
+        )
         used_here.add(call.server_id)
     return replace(message, tool_calls=tuple(calls))
 
@@ -200,12 +212,23 @@ def _record_failure(run: Run, attempt: _Attempt, error: ModelError, first_shown:
     models_left = role.models[turn.attempts.fallbacks + 1 :]
     if isinstance(error, ContextOverflowError) and earlier_shown > 0:
         wait = 0
-        trims = [ev.ContextTrimmed(name, first_shown + (earlier_shown + 1) // 2, message_id=turn.id)]
+        trims = [
+            ev.ContextTrimmed(name, first_shown + (earlier_shown + 1) // 2, message_id=turn.id)
+        ]
     elif wait is None and models_left and not isinstance(error, IncompleteAnswerError):
         wait = 0
         fallback = models_left[0].name
-    log(logging.WARNING, "model_failed", model=name, error=failure.kind, status=error.status, retry_in=wait)
-    failed = ev.ModelFailed(failure, name, attempt.number, error.usage, wait, fallback, message_id=turn.id)
+    log(
+        logging.WARNING,
+        "model_failed",
+        model=name,
+        error=failure.kind,
+        status=error.status,
+        retry_in=wait,
+    )
+    failed = ev.ModelFailed(
+        failure, name, attempt.number, error.usage, wait, fallback, message_id=turn.id
+    )
     if wait is None:
         run.record(failed)
         raise error

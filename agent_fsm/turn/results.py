@@ -26,7 +26,9 @@ class Report:
     approvals: tuple[Approval, ...] = ()
 
 
-async def report_of(call: ToolCall, running: Awaitable[Any], timeout: float | None = None) -> Report:
+async def report_of(
+    call: ToolCall, running: Awaitable[Any], timeout: float | None = None
+) -> Report:
     try:
         value = await running
         if isinstance(value, Iterator):

@@ -5,6 +5,7 @@ committed before the application's code is called, before a wait, and before the
 nothing outside can act on an event that a crash could still lose.
 """
 
+import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -45,6 +46,7 @@ class Run:
         self.error: AgentError | None = None
         """The error that ended the turn, with its cause, which the journal does not keep."""
         self._unsaved: list[Decide] = []
+        self._committing = asyncio.Lock()
         self._waits: set[Interruptible] = set()
         self._time_limit_error: LimitError | None = None
 
@@ -103,21 +105,17 @@ class Run:
 
         If `build` raises, or clears the batch, what was recorded waits for the next commit.
         """
-        unsaved, self._unsaved = self._unsaved, []
 
-        def fenced(batch: Batch) -> tuple[T, bool]:
+        def fenced(batch: Batch) -> tuple[T, int]:
             if not self.owns_turn:
                 raise FencedError
-            for decide in unsaved:
+            for decide in self._unsaved:
                 batch.decide(decide)
-            return build(batch), bool(batch.events)
+            return build(batch), len(self._unsaved) if batch.events else 0
 
-        saved = False
-        try:
+        async with self._committing:  # Concurrent calls take turns, also while one is retried.
             result, saved = await self.session.commit(fenced)
-        finally:
-            if not saved:
-                self._unsaved[:0] = unsaved
+            del self._unsaved[:saved]
         return result
 
     async def save(self) -> None:
@@ -159,7 +157,9 @@ class Run:
 
     async def call_hooks(self, name: str, subject: object, call_id: str = "") -> Deny | None:
         for hook in self.hooks(name):
-            verdict = await self.call(f"The {name} hook", hook, Context(self.scope(call_id)), subject)
+            verdict = await self.call(
+                f"The {name} hook", hook, Context(self.scope(call_id)), subject
+            )
             if isinstance(verdict, Deny) and name == "before_tool":
                 return verdict
             if isinstance(verdict, Cancel | Deny):

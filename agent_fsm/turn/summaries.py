@@ -31,7 +31,11 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
     transcript = run.conversation.transcript
     first, end = transcript.summarised, len(transcript.starts) - 1 - policy.keep_turns
     at_question = len(transcript.messages) - 1 == transcript.starts[-1]
-    if end <= first or not at_question or estimate_tokens(recall(transcript, policy, "")[0]) <= policy.after_tokens:
+    if (
+        end <= first
+        or not at_question
+        or estimate_tokens(recall(transcript, policy, "")[0]) <= policy.after_tokens
+    ):
         return
     # A backlog, left by failures or an import, goes in pieces: all at once it might never fit.
     lines = [transcript.summary.text] if transcript.summary else []
@@ -46,10 +50,14 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
     event: ev.Event
     try:
         with run.interruptible():
-            completion = await tracing.tracer.model(run, writer, request, writer.complete(request, _NoSink()))
+            completion = await tracing.tracer.model(
+                run, writer, request, writer.complete(request, _NoSink())
+            )
         if not (text := completion.message.text.strip()):
             raise ModelError("The summary was empty.")
-        event = ev.HistorySummarised(well_formed(text), upto, completion.usage, message_id=run.turn.id)
+        event = ev.HistorySummarised(
+            well_formed(text), upto, completion.usage, message_id=run.turn.id
+        )
     except ModelError as error:
         event = ev.SummaryFailed(Failure.of(error), message_id=run.turn.id)
     run.record(event)
@@ -62,4 +70,7 @@ def _lines(messages: Iterable[Message]) -> Iterator[str]:
             speaker = f"result of {message.name}" if message.role == "tool" else message.role
             yield f"{speaker}: {clip(message.text, _MESSAGE_CHARS)}"
         if message.role == "assistant":
-            yield from (f"assistant calls {c.name}: {clip(c.arguments, _MESSAGE_CHARS)}" for c in message.tool_calls)
+            yield from (
+                f"assistant calls {c.name}: {clip(c.arguments, _MESSAGE_CHARS)}"
+                for c in message.tool_calls
+            )

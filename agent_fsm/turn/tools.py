@@ -52,7 +52,9 @@ async def run_tools(run: Run, calls: Sequence[Call]) -> None:
             run.record(ev.ToolFinished(verdict, message_id=turn_id))
         elif isinstance(verdict, ev.Approval):
             requests.append(ev.ApprovalRequested(verdict, call.call.id, message_id=turn_id))
-        elif not requests:  # A call after one that waits must wait too, to keep side effects in order.
+        elif (
+            not requests
+        ):  # A call after one that waits must wait too, to keep side effects in order.
             cleared.append(verdict)
     requests = await run_calls(run, cleared) + requests
     if requests:
@@ -82,7 +84,9 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> Cleared | ev.Approval |
     note = ""
     decision = state.decision(call.id)
     if decision and not decision.approved:
-        return decisions.refusal(call, f"Not run: approval was denied. {decision.reason or ''}".strip())
+        return decisions.refusal(
+            call, f"Not run: approval was denied. {decision.reason or ''}".strip()
+        )
     if decision and decision.arguments is not None:
         call = replace(call, arguments=to_json(decision.arguments).decode())
         note = f"[Approved with these arguments in place of yours: {call.arguments}]\n"
@@ -96,7 +100,9 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> Cleared | ev.Approval |
     except ValidationError as error:
         return decisions.refusal(call, f"{invalid} {describe(error)}")
     except Exception as error:
-        return decisions.refusal(call, f"Not run. {user_code.blame('Validating the arguments', error)}")
+        return decisions.refusal(
+            call, f"Not run. {user_code.blame('Validating the arguments', error)}"
+        )
 
     if not state.is_running:  # A call that is resumed has been through these already.
         if denial := await run.call_hooks("before_tool", call, call.id):
@@ -107,7 +113,9 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> Cleared | ev.Approval |
 
 
 async def _needs_approval(run: Run, setting: object, arguments: dict[str, Any]) -> bool:
-    return bool(await run.call("needs_approval", setting, arguments) if callable(setting) else setting)
+    return bool(
+        await run.call("needs_approval", setting, arguments) if callable(setting) else setting
+    )
 
 
 def _shown(given: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,9 @@ class Tracer:
     def turn(self, run: Run, work: Awaitable[None]) -> Awaitable[None]:
         return work
 
-    def model(self, run: Run, model: Model, request: Request, work: Awaitable[Completion]) -> Awaitable[Completion]:
+    def model(
+        self, run: Run, model: Model, request: Request, work: Awaitable[Completion]
+    ) -> Awaitable[Completion]:
         return work
 
     def tool(self, run: Run, call: ToolCall, work: Awaitable[Report]) -> Awaitable[Report]:

@@ -43,7 +43,9 @@ async def call(waiter: object, function: Callable[..., Any], /, *args: Any, **kw
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         # It awaited something that had been cancelled. Passing that on would look like the loop shutting down.
-        raise RuntimeError("A CancelledError escaped, though the turn was not cancelled.") from error
+        raise RuntimeError(
+            "A CancelledError escaped, though the turn was not cancelled."
+        ) from error
     except SystemExit as error:
         raise ExitError from error
     finally:

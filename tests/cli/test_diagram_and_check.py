@@ -80,3 +80,22 @@ agent = Agent(ScriptedModel(["Hi."]), workflow=workflow)
     shell.run("chat", "old:agent", "--store", "s.db", "--conversation", "ada", input="hi\n")
     assert "needed no change" in shell.run("check", "old:agent", "--store", "s.db").stdout
     assert "does not fit Data: order" in shell.run("check", "new:agent", "--store", "s.db", status=1).stdout
+
+
+def test_check_passes_over_other_agents_and_migrates_a_former_name(shell):
+    source = """
+from agent_fsm import Agent
+from agent_fsm.testing import ScriptedModel
+
+old = Agent(ScriptedModel(["Hi."]), name="old")
+other = old.replace(name="other")
+new = old.replace(name="new", former_names=["old"])
+"""
+    (shell.folder / "named.py").write_text(source)
+    chat = ("--store", "s.db", "--conversation", "ada")
+    shell.run("chat", "named:old", *chat, input="hi\n")
+    assert "belongs to the agent 'old'" in shell.refusal("chat", "named:other", *chat)
+    assert "Passed over 1 conversation" in shell.run("check", "named:other", "--store", "s.db", "--migrate").stdout
+    assert "'ada' has the former name 'old'" in shell.run("check", "named:new", "--store", "s.db").stdout
+    assert "Gave 'ada' to the agent 'new'" in shell.run("check", "named:new", "--store", "s.db", "--migrate").stdout
+    assert "belongs to the agent 'new'" in shell.run("conversations", "show", "ada", "--store", "s.db").stdout

@@ -72,7 +72,7 @@ def cluster(postgres_url, temporal):
 
 
 def workflow_of(host, id, **which):
-    return host._dispatch.client.get_workflow_handle(host._dispatch.workflow_id(id), **which)
+    return host._dispatcher.client.get_workflow_handle(host._dispatcher.workflow_id(id), **which)
 
 
 async def resumptions(host, id):
@@ -179,6 +179,22 @@ async def test_a_pause_in_a_called_agent_holds_no_workflow_and_goes_on_under_ano
             assert_sound(await host.store.read(info.id))
 
 
+async def test_agents_with_different_names_share_a_store_and_a_renamed_one_finds_its_work(cluster, monkeypatch):
+    monkeypatch.setattr(worker, "SWEEP_SECONDS", 0.3)
+    public, staff = (agent_for(name, repeat=True, name=name) for name in ("public", "staff"))
+    async with cluster.client(public) as visitors, cluster.both(staff) as office:
+        waiting = await (await visitors.open("visitor")).submit("What are the salaries?")
+        assert (await (await office.open("clerk")).process_message("Hi")).text == "staff"
+        assert await office.recover() == []
+        with pytest.raises(errors.WrongAgentError):
+            await (await office.open("visitor")).submit("Hi")
+        with pytest.raises(errors.ConfigurationError, match="name"):
+            office.agent = public
+        async with cluster.worker(public.replace(name="front desk", former_names=["public"])):
+            assert (await waiting).text == "public"
+    assert len(staff.model.requests) == 1
+
+
 def timed(after):
     moves = [Transition("wait", "Open", "Waiting", by="app"), Transition("expire", "Waiting", "Late", after=after)]
     return Workflow([State("Open"), State("Waiting"), State("Late", final=True)], moves)
@@ -210,7 +226,9 @@ async def test_a_deadline_that_passes_during_a_turn_is_queued_in_it_and_a_distan
     async with cluster.both(agent_for(echo, workflow=timed(10**11))) as host:
         machine = await host.open("distant")
         await machine.fire("wait")
-        await asyncio.sleep(0.3)
+        async for event in workflow_of(host, "distant").fetch_history_events(wait_new_event=True):
+            if event.HasField("timer_started_event_attributes"):
+                break
         assert (await machine.process_message("hi")).text == "re: hi"
 
 
@@ -222,7 +240,7 @@ async def test_a_message_whose_client_died_before_telling_temporal_still_runs(cl
     agent = agent_for(echo)
     async with cluster.client(agent) as host:
         with monkeypatch.context() as patch, pytest.raises(ConnectionError):
-            patch.setattr(dispatch.Dispatch, "nudge", die)
+            patch.setattr(dispatch.TemporalDispatcher, "dispatch", die)
             await (await host.open("c")).submit("hi", message_id="1")
     monkeypatch.setattr(worker, "SWEEP_SECONDS", 0.3 if found_by == "the sweeper" else 1000)
     async with cluster.both(agent) as host:
@@ -283,7 +301,7 @@ async def test_a_database_restart_costs_no_turn_its_owner(own_postgres, temporal
         await gate.reached.wait()
         await asyncio.to_thread(own_postgres.stop)
         gate.open()
-        await host._dispatch.nudge("starting")
+        await host._dispatcher.dispatch("starting")
         await asyncio.to_thread(own_postgres.restart, 4)
         assert (await running).text == "re: null"
         assert (await (await host.open("starting")).process_message("hi")).text == "re: hi"
@@ -292,23 +310,23 @@ async def test_a_database_restart_costs_no_turn_its_owner(own_postgres, temporal
 
 async def test_an_attempt_that_temporal_has_given_up_on_takes_nothing(cluster, monkeypatch):
     """It sleeps from before it reads the journal until the next attempt, on another worker, is inside a tool."""
-    tokens, gate = [], Gate()
+    attempts, gate = [], Gate()
 
-    async def swallow(self, task_token):
-        tokens.append(task_token)
+    async def swallow(self, id, may_take):
+        attempts.append(may_take)
         raise errors.StoreError("frozen")
 
     agent = agent_for(call("pay"), "Paid.", tools=[tool(gate.__call__, name="pay")])
     async with cluster.client(agent) as host:
         with monkeypatch.context() as patch:
-            patch.setattr(worker._Held, "serve", swallow)
+            patch.setattr(AgentHost, "run_turn", swallow)
             async with cluster.worker(agent):
                 ticket = await (await host.open("c")).submit("go")
-                await until(lambda: tokens)
+                await until(lambda: attempts)
         async with cluster.worker(agent):
             await gate.reached.wait()
             async with cluster.worker(agent_for("stolen")) as stale:
-                await (await stale._host.open("c"))._worker.serve(tokens[0])
+                await stale._host.run_turn("c", attempts[0])
             gate.open()
             assert (await ticket).text == "Paid."
         assert await resumptions(host, "c") == 0
@@ -351,7 +369,7 @@ async def test_a_worker_process_that_is_killed_frozen_or_stopped_pays_once(clust
             reply = await ticket
             if blow == signal.SIGSTOP:
                 first.send_signal(signal.SIGCONT)
-                await asyncio.sleep(2.5)
+                await first.stderr.readuntil(b"turn_taken_over")
                 first.terminate()
             assert await first.wait() == (-blow if blow == signal.SIGKILL else 0)
         if blow == signal.SIGTERM:

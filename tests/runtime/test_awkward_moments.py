@@ -17,10 +17,13 @@ from agent_fsm import (
     MemoryStore,
     ModelError,
     SQLiteStore,
+    State,
     TextDelta,
     TurnCancelledError,
+    Workflow,
     errors,
     events,
+    only_after,
     tool,
 )
 from agent_fsm.runtime import subscriptions
@@ -71,6 +74,25 @@ async def test_a_tool_that_goes_on_after_a_cancel_is_cancelled_again(monkeypatch
     await machine.submit("go")
     await gate.reached.wait()
     assert await machine.cancel() and machine.history[-1].text.startswith("Outcome unknown")
+
+
+async def test_a_tool_object_is_never_taken_for_an_agent_whatever_its_attributes():
+    gate = Gate()
+
+    class Memory:
+        tools = agent = function = 7
+
+        def recall(self, query):
+            raise AssertionError
+
+        async def __call__(self, query: str):
+            await gate()
+
+    workflow = Workflow([State("A", tools=[tool(Memory(), name="memory")])], rules=[only_after("memory", "A")])
+    machine = machine_for(call("memory", query="x"), "Next.", workflow=workflow)
+    await machine.submit("Hi")
+    await gate.reached.wait()
+    assert await machine.cancel() and (await machine.process_message("And now?")).text == "Next."
 
 
 async def test_a_stopped_host_starts_nothing_more_even_if_a_tool_swallows_the_stop():
@@ -233,7 +255,7 @@ async def test_a_stream_that_misses_the_start_of_a_reply_still_gets_all_of_it(ho
 
 
 async def test_a_stream_goes_on_if_its_reader_approves():
-    machine, deltas = machine_for(call("pay"), "Paid.", tools=[tool(lambda: 0, name="pay", needs_approval=True)]), []
+    machine, deltas = (machine_for(call("pay"), "Paid.", tools=[tool(lambda: 0, name="pay", needs_approval=True)]), [])
     async with machine.stream("go") as stream:
         async for event in stream:
             if isinstance(event, events.ApprovalRequested):

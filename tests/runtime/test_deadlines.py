@@ -143,6 +143,72 @@ async def test_deadlines_are_absolute_and_fire_once_after_a_restart_for_conversa
     assert len(entered) == len(set(entered)) == 121 and await store.deadlines() == []
 
 
+def signed_in(**settings):
+    """Only a session that has not expired may refund. The clock jumps past that, with no timer firing."""
+    clock, refunds = FakeClock(), []
+    refund = tool(lambda: refunds.append(1), name="refund")
+    moves = [Transition("expire", "In", "Out", after=HOUR), Transition("sign_in", ["In", "Out"], "In", by="app")]
+    workflow = Workflow([State("In", tools=[refund], **settings), State("Out")], moves)
+
+    def jump():
+        clock._now += HOUR
+
+    def decide(request):
+        return call("refund") if request.messages[-1].text == "Refund me" else "ok"
+
+    return agent_for(decide, repeat=True, workflow=workflow), clock, jump, refunds
+
+
+@pytest.mark.parametrize("before", ["queue", "interrupt", "reject", "steer", "a cancel", "a close"])
+async def test_no_input_destroys_a_deadline_that_is_due(store, before):
+    agent, clock, jump, refunds = signed_in()
+    async with AgentHost(agent, store=store, clock=clock) as host:
+        machine = await host.open("c")
+        await machine.start()
+        jump()
+        if before == "a cancel":
+            assert not await machine.cancel()
+        elif before == "a close":
+            await machine.submit("Hello")
+            await machine.aclose(cancel=True)
+            machine = await host.open("c")
+        await machine.process_message("Refund me", when_busy="queue" if " " in before else before)
+    assert (machine.workflow_state, refunds) == ("Out", [])
+    assert_sound(await store.read("c"))
+
+
+async def test_a_deadline_whose_turn_is_cancelled_before_its_move_fires_again_by_itself():
+    gate = Gate()
+    agent, clock, _, _ = signed_in(on_enter=gate)
+    machine = ChatAgentStateMachine(agent, clock=clock)
+    starting = asyncio.create_task(machine.start())
+    await gate.reached.wait()
+    await clock.advance(HOUR)
+    await machine.cancel()
+    await asyncio.gather(starting, return_exceptions=True)
+    await machine.cancel()
+    await until(lambda: machine.workflow_state == "Out")
+
+
+async def test_a_queued_message_meets_a_deadline_whose_timer_is_late():
+    gate = Gate()
+    agent, clock, jump, refunds = signed_in()
+    machine = ChatAgentStateMachine(agent, clock=clock)
+    machine.set_response_callback(gate)
+    tickets = [await machine.submit(text) for text in ("Hello", "Refund me")]
+    await gate.reached.wait()
+    jump()
+    gate.open()
+    assert ((await tickets[1]).workflow_state, refunds) == ("Out", [])
+
+
+async def test_a_guard_that_raises_drops_its_deadline_and_is_logged(caplog):
+    broken = Transition("rush", "Waiting", "Busy", after=60, guard=lambda data: 1 / 0)
+    _, _, wait = await started(workflow=waiting(HOUR, broken))
+    assert [await wait(60), await wait(HOUR - 60)] == ["Waiting", "Late"]
+    assert caplog.text.count("ZeroDivisionError: division by zero") == 1
+
+
 def test_an_overdue_deadline_goes_before_a_new_message():
     clock = FakeClock()
     machine = ChatAgentStateMachine(agent_for("ok", workflow=waiting()), clock=clock)
@@ -159,7 +225,6 @@ async def test_a_host_leaves_the_deadlines_of_other_agents_alone(store):
         await (await host.open("c")).start()
     async with AgentHost(agent_for(), store=store, clock=clock):
         await clock.advance(2 * HOUR)
-        await asyncio.sleep(0.1)
     assert isinstance((await store.read("c"))[-3], events.DeadlineSet) and len(await store.deadlines()) == 1
 
 
@@ -179,6 +244,5 @@ async def test_overdue_deadlines_are_read_a_page_at_a_time_and_then_left_in_peac
     await clock.advance(HOUR)
     async with AgentHost(agent if ours else agent_for(), store=(store := Counting(tmp_path / "db")), clock=clock):
         await clock.advance(0)
-        await asyncio.sleep(0.2)
-        assert store.looks <= 6
+        assert 1 < store.looks <= 6
         assert len(await store.deadlines(1000)) == (0 if ours else 250)

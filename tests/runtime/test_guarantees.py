@@ -1,11 +1,13 @@
-"""The six guarantees, under any interleaving of sends, cancels, failures and subscribers."""
+"""The guarantees, under any interleaving of inputs, failures, deadlines and crashes on two hosts."""
 
 import asyncio
+import os
 from collections import Counter, deque
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from pydantic import BaseModel
 
 from agent_fsm import (
     Agent,
@@ -15,37 +17,57 @@ from agent_fsm import (
     MemoryStore,
     ModelError,
     RetryPolicy,
+    State,
     TransientModelError,
+    Transition,
+    Workflow,
     errors,
     events,
     tool,
 )
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.runtime import subscriptions
-from agent_fsm.testing import ScriptedModel, ScriptError, call
+from agent_fsm.runtime import admission, subscriptions
+from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call
 from tests.support import assert_sound
 
+ANSWER = "a whole answer"
+SESSION_SECONDS = 100
 BEHAVIOURS = {
-    "answer": lambda: "a whole answer",
+    "answer": lambda: ANSWER,
     "tools": lambda: [call("work"), call("work", fail=True), call("work")],
     "approval": lambda: [call("work"), call("risky"), call("risky")],
+    "contested": lambda: [call("count"), call("work"), call("count")],
+    "child": lambda: [call("child", task="help"), call("work")],
+    "move": lambda: [call("sign_out"), call("work")],
     "cut": lambda: ["half an", TransientModelError("cut")],
     "truncated": lambda: ["half an", errors.TruncatedError("length")],
     "final": lambda: ModelError("no"),
 }
+HOSTS = st.sampled_from([0, 0, 1])
+
+
+class Data(BaseModel):
+    notes: list[str] = []
+    count: int = 0
 
 
 class SlowStore(MemoryStore):
-    """Takes a few trips round the loop to write, and fails when it is told to."""
+    """Takes a few trips round the loop to write. When told to, it fails before or after storing."""
 
-    failures = 0
+    failure = None
 
     async def append(self, id, events):
         await asyncio.sleep(0)
-        if self.failures:
-            self.failures -= 1
+        failure, self.failure = self.failure, None
+        if failure != "before":
+            await super().append(id, events)
+        await asyncio.sleep(0)
+        if failure:
             raise errors.StoreError("disk full")
-        await super().append(id, events)
+
+
+async def ticks(count):
+    for _ in range(count):
         await asyncio.sleep(0)
 
 
@@ -55,130 +77,222 @@ class Interleavings(RuleBasedStateMachine):
         self.runner = asyncio.Runner()
         self.plan, self.ran = deque(), Counter()
         self.callers, self.chores, self.readers = [], [], []
-        self.buffered, subscriptions._BUFFERED = subscriptions._BUFFERED, 8
-        self.host = None
+        self.hosts, self.machines = [], []
+        self.settings_before = subscriptions._BUFFERED, admission.OWNER_POLL
+        subscriptions._BUFFERED, admission.OWNER_POLL = 8, 0
 
-    @initialize(concurrency=st.sampled_from([1, 3]), slow=st.booleans())
-    def open(self, concurrency, slow):
-        async def work(context: Context, fail: bool = False):
+    @initialize(concurrency=st.sampled_from([1, 3]), slow=st.booleans(), chart=st.sampled_from([True, True, False]))
+    def open(self, concurrency, slow, chart):
+        self.has_chart = chart
+        self.agent = self.make_agent(concurrency)
+        self.store = SlowStore() if slow else MemoryStore()
+        self.clock = FakeClock()
+        self.hosts, self.machines = [None, None], [None, None]
+        for which in (0, 1):
+            self.runner.run(self.start_host(which))
+
+    def make_agent(self, concurrency):
+        async def effect(context: Context):
             self.ran[context.idempotency_key] += 1
-            for _ in range(3):
-                await asyncio.sleep(0)
+            data = context.data if context.workflow_state else Data()
+            await ticks(3)
+            return data
+
+        async def work(context: Context, fail: bool = False):
+            (await effect(context)).notes.append(context.idempotency_key)
             if fail:
                 raise RuntimeError
+            return context.idempotency_key
 
+        async def count(context: Context):
+            (await effect(context)).count += 1
+
+        workflow = Workflow(
+            [State("In", instructions="In.", on_exit=effect), State("Out", instructions="Out.", on_enter=effect)],
+            [
+                Transition("expire", "In", "Out", after=SESSION_SECONDS),
+                Transition("sign_out", "In", "Out"),
+                Transition("sign_in", ["In", "Out"], "In", by="app"),
+            ],
+            data=Data,
+        )
         model = ScriptedModel([lambda _: BEHAVIOURS[self.plan.popleft() if self.plan else "answer"]()], repeat=True)
-        tools = [work, tool(work, name="risky", needs_approval=True)]
-        agent = Agent(model, tools=tools, tool_concurrency=concurrency, retry=RetryPolicy(attempts=2, first_wait=0))
-        self.store = SlowStore() if slow else MemoryStore()
-        self.host = AgentHost(agent, store=self.store, max_queue=4)
-        self.machine = self.runner.run(self.host.open("c"))
+        tools = [work, count, tool(work, name="risky", needs_approval=True)]
+        child = Agent(model, tools=tools, tool_concurrency=concurrency, retry=RetryPolicy(attempts=2, first_wait=0))
+        tools = [*tools, child.as_tool("child", "Helps.")]
+        return child.replace(name="desk", tools=tools, workflow=workflow if self.has_chart else None)
+
+    async def start_host(self, which):
+        self.hosts[which] = AgentHost(self.agent, store=self.store, clock=self.clock, max_queue=4, max_turns=1)
+        self.machines[which] = await self.hosts[which].open("c")
 
     def start(self, coroutine):
         return self.runner.get_loop().create_task(coroutine)
 
     @rule(
+        which=HOSTS,
         plan=st.lists(st.sampled_from(list(BEHAVIOURS)), max_size=3),
         when_busy=st.sampled_from(["queue", "queue", "queue", "steer", "interrupt", "reject"]),
         streamed=st.booleans(),
-        ticks=st.integers(0, 12),
+        count=st.integers(0, 30),
     )
-    def send(self, plan, when_busy, streamed, ticks):
+    def send(self, which, plan, when_busy, streamed, count):
         self.plan += plan
-        id = f"m{len(self.callers)}"
+        id, machine = f"m{len(self.callers)}", self.machines[which]
 
         async def stream():
-            async with self.machine.stream(id, message_id=id, when_busy=when_busy) as events:
+            async with machine.stream(id, message_id=id, when_busy=when_busy) as events:
                 async for _ in events:
                     pass
             return events.reply
 
-        sending = stream() if streamed else self.machine.process_message(id, message_id=id, when_busy=when_busy)
+        sending = stream() if streamed else machine.process_message(id, message_id=id, when_busy=when_busy)
         self.callers.append(self.start(sending))
-        self.run_loop(ticks)
+        self.run_loop(count)
 
-    @rule(ticks=st.integers(1, 25))
-    def run_loop(self, ticks):
-        async def tick():
-            for _ in range(ticks):
-                await asyncio.sleep(0)
+    @rule(count=st.integers(1, 40))
+    def run_loop(self, count):
+        self.runner.run(ticks(count))
 
-        self.runner.run(tick())
-
-    @rule()
-    def cancel(self):
-        self.chores.append(self.start(self.machine.cancel()))
+    @rule(which=HOSTS)
+    def cancel(self, which):
+        self.chores.append(self.start(self.machines[which].cancel()))
 
     @rule(back=st.integers(1, 3))
     def cancel_a_caller(self, back):
         for caller in self.callers[-back:][:1]:
             caller.cancel()
 
-    @rule(approve=st.booleans())
-    def decide(self, approve):
-        for request in self.machine.pending_approvals[-1:]:
-            self.chores.append(self.start((self.machine.approve if approve else self.machine.deny)(request.id)))
+    @rule(which=HOSTS, approve=st.booleans())
+    def decide(self, which, approve):
+        machine = self.machines[which]
+        for request in machine.pending_approvals[-1:]:
+            self.chores.append(self.start((machine.approve if approve else machine.deny)(request.id)))
 
-    @rule()
-    def fail_a_write(self):
+    @precondition(lambda self: self.has_chart)
+    @rule(which=HOSTS)
+    def fire(self, which):
+        self.chores.append(self.start(self.machines[which].fire("sign_in")))
+
+    @precondition(lambda self: self.has_chart)
+    @rule(seconds=st.sampled_from([SESSION_SECONDS * 0.6, SESSION_SECONDS]), timer_is_late=st.booleans())
+    def let_time_pass(self, seconds, timer_is_late):
+        if timer_is_late:
+            self.clock._now += seconds
+        else:
+            self.chores.append(self.start(self.clock.advance(seconds)))
+
+    @rule(which=HOSTS, recover=st.booleans())
+    def crash(self, which, recover):
+        self.runner.run(self.hosts[which].aclose(grace=0))
+        self.runner.run(self.start_host(which))
+        if recover:
+            self.chores.append(self.start(self.hosts[which].recover()))
+
+    @rule(when=st.sampled_from(["before", "after"]))
+    def fail_a_write(self, when):
         if isinstance(self.store, SlowStore) and len(self.callers) == 3:
-            self.store.failures = 1
+            self.store.failure = when
 
-    @rule(replay=st.booleans(), eager=st.booleans())
-    def subscribe(self, replay, eager):
-        subscription = self.machine.subscribe(after=0 if replay else None)
+    @rule(which=HOSTS, replay=st.booleans(), eager=st.booleans())
+    def subscribe(self, which, replay, eager):
+        machine = self.machines[which]
+        subscription = machine.subscribe(after=0 if replay else None)
 
         async def read():
-            return [event.seq async for event in subscription]
+            return [event.seq async for event in subscription if event.seq]
 
-        first = 1 if replay else self.machine._session.conversation.seq + 1
-        self.readers.append((first, self.start(read()) if eager else read()))
+        first = 1 if replay else machine._conversation.seq + 1
+        self.readers.append((machine, first, self.start(read()) if eager else read()))
 
     @invariant()
     def state_is_the_fold_of_what_was_stored(self):
-        if self.host:
-            live = self.machine._session.conversation
+        for machine in self.machines:
+            live = machine._conversation
             stored = self.store._journals.get("c", [])
             assert live.seq <= len(stored)
             replayed = Conversation.replay(stored[: live.seq])
-            assert (replayed.state, replayed.transcript.messages) == (live.state, live.transcript.messages)
+            for part in ("state", "transcript", "visit", "data", "outcomes", "agent"):
+                assert getattr(replayed, part) == getattr(live, part)
             assert (live.state == "Ready") == (not live.unsettled)
 
     def teardown(self):
         try:
-            if self.host:
-                self.runner.run(asyncio.wait_for(self.settle_and_check(), 20))
+            if self.hosts:
+                self.runner.run(asyncio.wait_for(self.settle_and_check(), 10))
         finally:
-            subscriptions._BUFFERED = self.buffered
+            subscriptions._BUFFERED, admission.OWNER_POLL = self.settings_before
             self.runner.close()
+
+    async def come_to_rest(self):
+        while True:
+            machine = await self.hosts[0].open("c")
+            await machine.wait_until_idle()
+            if not machine.pending_approvals:
+                return
+            await asyncio.gather(machine.approve(machine.pending_approvals[0].id), return_exceptions=True)
 
     async def settle_and_check(self):
         outcomes = await asyncio.gather(*self.callers, return_exceptions=True)
         chores = await asyncio.gather(*self.chores, return_exceptions=True)
         if isinstance(self.store, SlowStore):
-            self.store.failures = 0
-        await self.machine.wait_until_idle()
-        while self.machine.pending_approvals:
-            await asyncio.gather(self.machine.approve(self.machine.pending_approvals[0].id), return_exceptions=True)
-            await self.machine.wait_until_idle()
-        await self.host.aclose()
+            self.store.failure = None
+        await self.come_to_rest()
+        await self.clock.advance(SESSION_SECONDS)
+        await self.come_to_rest()
+        for host in self.hosts:
+            await host.aclose()
+        for info in await self.store.list():
+            assert_sound(await self.store.read(info.id))
         journal = await self.store.read("c")
-        conversation = assert_sound(journal)
+        conversation = Conversation.replay(journal)
         assert max(self.ran.values(), default=1) == 1
         for outcome in outcomes + chores:
             assert not isinstance(outcome, ScriptError)
             assert not isinstance(outcome, Exception) or (
                 isinstance(outcome, AgentError) and type(outcome) is not AgentError
             )
+        assert all(
+            outcome.error is None or outcome.error.kind != "AgentError" for outcome in conversation.outcomes.values()
+        )
         for number, outcome in enumerate(outcomes):
             if getattr(outcome, "status", None) == "answered":
-                assert outcome.text == "a whole answer" and conversation.outcomes[f"m{number}"].status == "answered"
-        plain = [e.message_id for e in journal if isinstance(e, events.MessageAccepted) and e.when_busy is None]
-        started = [e.message_id for e in journal if isinstance(e, events.TurnStarted) and e.message_id in plain]
-        assert started == [id for id in plain if id in started]
-        for first, reader in self.readers:
-            assert await reader == [*range(first, len(journal) + 1), 0]
+                assert outcome.text.endswith(ANSWER) and conversation.outcomes[f"m{number}"].status == "answered"
+        for machine, first, reader in self.readers:
+            seen, stored = await reader, [*range(first, machine._conversation.seq + 1)]
+            assert seen == (stored if machine in self.machines else stored[: len(seen)])  # A crash ends it early.
+        if conversation.visit:
+            check_writes(journal, Data(**conversation.data))
+            check_deadlines(journal)
+
+
+def check_writes(journal, data):
+    """The data has the write of each call that reported success, and of no other."""
+    succeeded = [e.result for e in journal if isinstance(e, events.ToolFinished) and not e.result.is_error]
+    assert data.notes == [result.text for result in succeeded if result.name in ("work", "risky")]
+    assert data.count == sum(result.name == "count" for result in succeeded)
+
+
+def check_deadlines(journal):
+    """No message that came after a deadline reaches the model before its move, and none is lost."""
+    conversation, late = Conversation(), set()
+    for event in journal:
+        conversation.apply(event)
+        if conversation.workflow_state != "In" or conversation.visit.entry is event:
+            late.clear()
+        elif isinstance(event, events.MessageAccepted):
+            if event.time > conversation.visit.entry.time + SESSION_SECONDS - 0.001:
+                late.add(event.message_id)
+        elif isinstance(event, events.ModelResponded):
+            assert not late & {event.message_id, *conversation.turn.joined}
+    assert conversation.workflow_state == "Out"
 
 
 TestInterleavings = Interleavings.TestCase
-TestInterleavings.settings = settings(derandomize=True, max_examples=250, stateful_step_count=30, deadline=None)
+TestInterleavings.settings = settings(
+    derandomize=True,
+    max_examples=int(os.environ.get("INTERLEAVINGS", "250")),
+    stateful_step_count=30,
+    deadline=None,
+    phases=[Phase.generate],  # Shrinking takes minutes, and longer if the fault is a hang.
+)

@@ -7,16 +7,21 @@ import pytest
 from agent_fsm import (
     AgentHost,
     AgentState,
+    Hooks,
+    MemoryStore,
     ModelError,
     SQLiteStore,
+    State,
+    Transition,
     TurnCancelledError,
+    Workflow,
     errors,
     events,
     tool,
 )
 from agent_fsm.runtime import delivery
 from agent_fsm.testing import call
-from tests.support import FailingStore, Gate, agent_for, assert_sound, echo, texts, until
+from tests.support import FailingStore, Gate, Watched, agent_for, assert_sound, echo, texts, until
 
 
 async def say(host, id, text, **options):
@@ -106,7 +111,7 @@ async def test_a_conversation_that_waits_for_a_place_can_be_cancelled_and_a_tool
         first = await (await host.open("a")).submit("go")
         await gate.reached.wait()
         await (await host.open("b")).submit("go")
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0)  # Its task starts, and finds no place.
         assert await host.cancel("b")
         gate.open()
         assert (await first).text == "re: advice"
@@ -147,8 +152,8 @@ async def test_redelivery_gets_the_first_outcome_and_runs_nothing(store):
     async with AgentHost(agent_for([gate, "first"], errors.QuotaError("broke")), store=store) as host:
         twins = [asyncio.create_task(say(host, "c", "hello", message_id="1")) for _ in range(3)]
         await gate.reached.wait()
-        twins.pop().cancel()
-        await asyncio.sleep(0.05)
+        twins[-1].cancel()
+        await asyncio.wait([twins.pop()])
         gate.open()
         assert texts(await asyncio.gather(*twins)) == ["first", "first"]
         await (await host.open("c")).submit("again", message_id="2")
@@ -177,19 +182,88 @@ async def test_stopping_finishes_accepted_messages_or_leaves_them_stored_when_th
 
 
 async def test_a_live_owner_keeps_its_turn_and_takes_other_hosts_inputs(store):
-    gate = Gate()
-    async with AgentHost(agent_for(gate, echo), store=store) as owner, AgentHost(agent_for(echo), store=store) as other:
+    gate, watched = Gate(), Watched(store)
+    async with (
+        AgentHost(agent_for(gate, echo), store=store) as owner,
+        AgentHost(agent_for(echo), store=store, ownership=watched) as other,
+    ):
         first = await (await owner.open("c")).submit("one")
         await gate.reached.wait()
         assert await other.recover() == []
         second = await (await other.open("c")).submit("two")
-        await asyncio.sleep(0.3)
+        await until(lambda: watched.refusals >= 3)
         assert other.agent.model.requests == []
         assert await other.cancel("c", "From afar.")
         with pytest.raises(TurnCancelledError, match="From afar"):
             await first
         assert (await second).text == "re: two"
     assert_sound(await store.read("c"))
+
+
+async def test_messages_that_wait_for_one_host_share_one_poll_and_all_go_on_when_it_dies():
+    store, asked, gate = MemoryStore(), [], Gate()
+    owner, watched = AgentHost(agent_for(gate, repeat=True), store=store), Watched(store)
+    may_take = watched.may_take
+    watched.may_take = lambda *question: asked.append(asyncio.current_task()) or may_take(*question)
+    async with AgentHost(agent_for(echo, repeat=True), store=store, ownership=watched) as other:
+        for id in map(str, range(50)):
+            await (await owner.open(id)).submit("one")
+        await until(lambda: len(owner.agent.model.requests) == 50)
+        tickets = [await (await other.open(str(id))).submit("two") for id in range(50)]
+        await until(lambda: watched.refusals >= 53)
+        assert len(set(asked[50:])) == 1
+        await owner.aclose(grace=0)
+        assert texts([await ticket for ticket in tickets]) == ["re: two"] * 50
+
+
+@pytest.mark.parametrize("method", ["name", "may_take"])
+async def test_a_message_is_not_stranded_by_a_lock_that_fails_at_first(method):
+    store, failures = MemoryStore(), [errors.StoreError("Too many connections.")] * 2
+    ownership = Watched(store)
+    works = getattr(ownership, method)
+
+    async def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return await works(*arguments)
+
+    setattr(ownership, method, flaky)
+    async with AgentHost(agent_for(echo), store=store, ownership=ownership) as host:
+        await (machine := await host.open("c")).submit("go")
+        await until(lambda: texts(machine.history) == ["go", "re: go"])
+
+
+async def test_what_happened_shares_a_commit_with_what_begins_next_unless_code_runs_between():
+    class Counting(MemoryStore):
+        def add(self, id, appended):
+            commits.append(
+                " ".join(type(event).__name__ for event in appended if type(event) is not events.StateChanged)
+            )
+            super().add(id, appended)
+
+    async def commits_of(agent):
+        commits.clear()
+        async with AgentHost(agent, store=Counting()) as host:
+            await say(host, "c", "go")
+        return commits[2:]
+
+    commits, pay = [], tool(lambda: 0, name="pay")
+    assert await commits_of(agent_for([call("pay"), call("pay")], "ok", tools=[pay])) == [
+        "ModelResponded ToolStarted",
+        "ToolFinished ToolStarted",
+        "ToolFinished",
+        "ModelResponded TurnEnded",
+    ]
+    hooks = Hooks(before_tool=lambda *_: commits.append("hook"), after_tool=lambda *_: commits.append("hook"))
+    assert await commits_of(agent_for(call("pay"), "ok", tools=[pay], hooks=hooks)) == [
+        *("ModelResponded", "hook", "ToolStarted", "ToolFinished", "hook", "ModelResponded TurnEnded")
+    ]
+    states = [State("A", run=lambda _: None), State("B", run=lambda _: None, final=True)]
+    assert await commits_of(agent_for(workflow=Workflow(states, [Transition("on", "A", "B", by="auto")]))) == [
+        "WorkflowStarted ActionStarted",
+        "ActionFinished ActionStarted",
+        "ActionFinished TurnEnded",
+    ]
 
 
 async def test_hosts_that_race_lose_and_repeat_nothing(store):

@@ -19,7 +19,7 @@ from agent_fsm import (
     errors,
 )
 from agent_fsm.testing import call
-from tests.support import Gate, agent_for, assert_sound, echo, journal, machine_for, requests, texts, triggers
+from tests.support import Gate, agent_for, assert_sound, echo, journal, machine_for, requests, texts, triggers, until
 
 
 async def test_a_message_takes_the_machine_round_the_chart_and_back():
@@ -196,8 +196,9 @@ async def test_a_turn_survives_its_machine_being_dropped():
     machine = machine_for([wait_unreferenced, "done"])
     machine.set_response_callback(heard.append)
     ticket = await machine.submit("go")
+    model = machine.agent.model
     del machine
-    await asyncio.sleep(0.01)
+    await until(lambda: model.requests)
     gc.collect()
     future.set_result(None)
     assert (await ticket).text == "done"
@@ -208,9 +209,8 @@ def test_a_machine_outlives_event_loops_and_ask_blocks():
     assert [machine.ask("a").text, machine.ask("b").text] == ["re: a", "re: b"]
 
 
-async def test_ask_refuses_to_block_a_running_loop():
-    with pytest.raises(errors.ConfigurationError, match="process_message"):
-        machine_for().ask("a")
+async def test_ask_works_where_a_loop_is_running_as_in_a_notebook():
+    assert machine_for(echo).ask("a").text == "re: a"
 
 
 @pytest.mark.parametrize("sender", ["submit", "process_message"])
@@ -245,6 +245,9 @@ def test_a_loop_that_ends_under_a_turn_is_a_crash_and_the_next_loop_resumes(send
         ("x", {"metadata": {"f": object()}}, "JSON"),
         ("x", {"metadata": {"f": "y" * 2**21}}, "at most"),
         ("x", {"max_steps": 0}, "at least 1"),
+        pytest.param("x", {"max_steps": 10**5000}, "can't be stored", id="endless steps"),
+        pytest.param("x", {"tool_concurrency": 10**5000}, "can't be stored", id="endless lanes"),
+        pytest.param("x", {"metadata": {"n": 10**5000}}, "can't be stored", id="endless metadata"),
         ("x", {"when_busy": "later"}, "when_busy"),
         ("x", {"tools": [print]}, "True or False"),
         ("x", {"temprature": 1}, "temprature"),

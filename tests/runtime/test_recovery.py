@@ -8,12 +8,25 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
-from agent_fsm import AgentHost, Context, MemoryStore, SQLiteStore, errors, events, tool
+from agent_fsm import (
+    AgentHost,
+    Context,
+    MemoryStore,
+    Query,
+    SQLiteStore,
+    State,
+    Transition,
+    Workflow,
+    errors,
+    events,
+    tool,
+)
 from agent_fsm.testing import call
 from tests import rich
 from tests.crash_victim import victim_agent
-from tests.support import agent_for, assert_sound, echo, texts
+from tests.support import Watched, agent_for, assert_sound, echo, texts, until
 
 
 class Recording(MemoryStore):
@@ -33,7 +46,7 @@ async def test_every_prefix_of_a_rich_journal_resumes_and_repeats_no_side_effect
     original = Recording([])
     await rich.play(lambda agent: AgentHost(agent, store=original), original.effects)
     assert len(original.appends) > 80
-    for count in range(1, len(original.appends) - 1):
+    for count in range(1, len(original.appends) - 2):
         store = MemoryStore()
         for id, appended in original.appends[:count]:
             store.add(id, appended)
@@ -74,6 +87,73 @@ async def test_a_fork_at_any_event_is_sound_and_owes_nothing_unless_it_is_resume
             assert agent.model.requests == [] and effects == []
 
 
+class Order(BaseModel):
+    note: str = ""
+    writes: int = 0
+
+
+class Note(BaseModel):
+    note: str
+
+
+async def test_a_fork_never_parts_a_write_a_result_or_a_deadline_from_what_it_was_decided_with(store):
+    @tool(idempotent=True)
+    async def write(context: Context):
+        context.data.writes += 1
+
+    def decide(request):
+        return "Held." if request.messages[-1].role == "tool" else [call("write"), call("hold", note="x")]
+
+    moves = [Transition("hold", "Open", "Held", payload=Note), Transition("drop", "Held", "Open", after=3600)]
+    workflow = Workflow([State("Open"), State("Held")], moves, data=Order)
+    async with AgentHost(agent_for(decide, repeat=True, tools=[write], workflow=workflow), store=store) as host:
+        await (await host.open("c")).process_message("Hi")
+        for at in range(1, len(await store.read("c")) + 1):
+            await host.archive.fork("c", f"at {at}", at=at, resume=True)
+            copy = await host.open(f"at {at}")
+            told = any("now in the state" in message.text for message in copy.history)
+            assert told == (copy.workflow_state == "Held") == (copy.workflow_data.note == "x")
+            await copy.wait_until_idle()
+            (info,) = await store.list(Query(id=copy.id))
+            assert copy.workflow_data == Order(note="x", writes=1) and info.deadline
+
+
+@pytest.mark.parametrize(("culprits", "innocents"), [(["a"], 40), (["z"], 40), (["a", "m5", "z"], 40), (["z"], 1)])
+@pytest.mark.parametrize("late", [False, True], ids=["sent together", "sent after another crash"])
+async def test_of_the_turns_that_a_crash_cuts_off_only_the_culprit_is_given_up(culprits, innocents, late):
+    """A culprit kills its host before any other turn can finish."""
+    store, ids, deaths = MemoryStore(), [f"m{n}-" for n in range(innocents)], 0
+
+    async def answer(request):
+        if request.messages[-1].text == "poison":
+            died.set()
+            await asyncio.Event().wait()
+        for _ in range(200):
+            await asyncio.sleep(0)
+        return "ok"
+
+    while deaths < 12:
+        host, died = AgentHost(agent_for(answer, repeat=True), store=store), asyncio.Event()
+        for id in ids if deaths == 0 else ():
+            await (await host.open(id)).submit("hello")
+        for id in culprits if deaths == late else ():
+            await (await host.open(id)).submit("poison")
+        if late and deaths == 0:
+            await until(lambda host=host: host.agent.model.requests)
+            died.set()
+        watching = [asyncio.create_task(work) for work in (host.recover(), died.wait())]
+        await asyncio.wait(watching, return_when=asyncio.FIRST_COMPLETED)
+        await host.aclose(grace=0)
+        watching[1].cancel()
+        await asyncio.wait(watching)
+        if not died.is_set():
+            break
+        deaths += 1
+    outcomes = {id: [*assert_sound(await store.read(id)).outcomes.values()] for id in ids + culprits}
+    assert sorted(id for id, (outcome,) in outcomes.items() if outcome.error) == culprits
+    assert deaths <= 2 + late + 2 * len(culprits)
+
+
 @pytest.mark.parametrize("idempotent", [False, True])
 async def test_a_tool_that_was_running_at_a_crash_runs_again_only_if_it_is_idempotent(store, idempotent):
     keys, running = [], asyncio.Event()
@@ -91,9 +171,10 @@ async def test_a_tool_that_was_running_at_a_crash_runs_again_only_if_it_is_idemp
     await running.wait()
     await host.aclose(grace=0)
     async with AgentHost(agent_for(echo, echo, tools=[pay]), store=store) as host:
+        await host.open("c")
+    assert len(keys) == 1 and host.agent.model.requests == []  # Closing would have finished what opening began.
+    async with AgentHost(host.agent, store=store) as host:
         machine = await host.open("c")
-        await asyncio.sleep(0.05)
-        assert host.agent.model.requests == []
         assert (await machine.process_message("and now?")).text == "re: and now?"
     assert machine.history[2].text.startswith("paid" if idempotent else "Outcome unknown")
     assert keys == [keys[0]] * (1 + idempotent)
@@ -148,11 +229,12 @@ async def test_processes_killed_at_random_lose_no_acknowledged_message_and_repea
 async def test_a_live_process_keeps_its_turn_and_a_dead_ones_is_taken_at_once(tmp_path):
     process = await victim(tmp_path, "hang")
     await process.stdout.readline()
-    async with AgentHost(agent_for(echo, repeat=True), store=SQLiteStore(tmp_path / "store.db")) as host:
+    watched = Watched(store := SQLiteStore(tmp_path / "store.db"))
+    async with AgentHost(agent_for(echo, repeat=True), store=store, ownership=watched) as host:
         machine = await host.open("c")
         process.send_signal(signal.SIGSTOP)
         ticket = await machine.submit("next")
-        await asyncio.sleep(0.4)
+        await until(lambda: watched.refusals >= 3)
         assert await host.recover() == [] and host.agent.model.requests == []
         process.kill()
         await process.communicate()

@@ -16,6 +16,7 @@ from agent_fsm import (
     ChartError,
     ChatAgentStateMachine,
     Context,
+    Hooks,
     IllegalTransitionError,
     LimitError,
     Limits,
@@ -28,11 +29,12 @@ from agent_fsm import (
     errors,
     events,
     goal,
+    never_after,
     only_after,
     tool,
 )
 from agent_fsm.testing import ScriptedModel, call
-from tests.support import Gate, agent_for, assert_sound, echo, journal, machine_for, requests, texts, triggers
+from tests.support import Gate, agent_for, assert_sound, echo, journal, machine_for, requests, texts, triggers, until
 
 
 class Case(BaseModel):
@@ -176,7 +178,7 @@ async def test_a_move_fired_during_a_turn_waits_for_the_step_and_a_final_state_t
     first, queued = await machine.submit("one"), await machine.submit("two")
     await gate.reached.wait()
     firing = [asyncio.create_task(machine.fire("close")) for _ in range(2)]
-    await asyncio.sleep(0.01)
+    await until(lambda: machine.queue_size == 3)
     assert machine.workflow_state == "Identify"
     gate.open()
     assert ((await first).text, (await firing[0]).workflow_state, machine.workflow_data.customer) == (
@@ -211,6 +213,48 @@ async def test_what_a_tool_writes_counts_only_if_it_succeeds_and_fits():
     ]
     machine.workflow_data.notes.clear()
     assert machine.workflow_data == Case(notes=["a", "b"])
+
+
+class Till(BaseModel):
+    balance: int = 100
+    paid: list[bool] = [False, False]
+    picks: list[int] = Field([], max_length=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "refused", "expected"),
+    [
+        (lambda till, n: till.paid.__setitem__(n, True), None, Till(paid=[True, True])),
+        (lambda till, n: setattr(till, "balance", till.balance - 10), "balance", Till(balance=90)),
+        (lambda till, n: till.picks.append(n), "picks", Till(picks=[0])),
+    ],
+)
+async def test_concurrent_writes_merge_or_the_later_call_is_told_that_it_was_refused(store, change, refused, expected):
+    both, heard = asyncio.Barrier(2), []
+
+    async def write(n: int, context: Context):
+        till = context.data
+        await both.wait()
+        await until(lambda: len(heard) == n)
+        change(till, n)
+
+    hooks = Hooks(after_tool=lambda _, result: heard.append(result))
+    step, workflow = [call("write", n=0), call("write", n=1)], Workflow([State("Only")], data=Till)
+    agent = agent_for(step, "ok", tools=[write], workflow=workflow, tool_concurrency=2, hooks=hooks)
+    async with AgentHost(agent, store=store) as host:
+        first, second = (await (await host.open("c")).process_message("go")).tool_results
+    assert heard == [first, second] and (first.is_error, second.is_error) == (False, bool(refused))
+    assert not refused or ("refused" in second.text and refused in second.text)
+    async with AgentHost(agent, store=store) as host:
+        assert (await host.open("c")).workflow_data == expected
+
+
+async def test_a_chart_that_only_moves_can_be_cancelled():
+    moves = [Transition("on", "A", "B", by="auto"), Transition("back", "B", "A", by="auto")]
+    machine = machine_for(workflow=Workflow([State("A"), State("B")], moves, max_laps=None))
+    ticket = await machine.submit("go")
+    await until(lambda: len(machine.state_history) > 200)
+    assert await ticket.cancel()
 
 
 async def test_actions_prompts_code_states_and_self_transitions_run_in_order():
@@ -405,7 +449,7 @@ async def test_an_answer_from_a_state_that_has_been_removed_can_still_be_had():
 
 
 async def test_agents_that_hand_a_task_back_and_forth_are_stopped_and_the_cycle_is_named():
-    sales, billing = agent_for(call("to_billing"), repeat=True), agent_for(call("to_sales"), repeat=True)
+    sales, billing = (agent_for(call("to_billing"), repeat=True), agent_for(call("to_sales"), repeat=True))
     workflow = Workflow(
         [State("Sales", agent=sales), State("Billing", agent=billing)],
         [Transition("to_billing", "Sales", "Billing"), Transition("to_sales", "Billing", "Sales")],
@@ -556,6 +600,28 @@ def test_a_rule_follows_a_function_under_another_name():
         states = [State("A", tools=[alias]), State("V", tools=[pay], final=True)]
         with pytest.raises(ChartError, match="'pay' only after 'V' is broken"):
             Workflow(states, [Transition("verify", "A", "V")], rules=[only_after(pay, "V")])
+
+
+@pytest.mark.parametrize("wrap", [lambda code: code, tool, partial])
+def test_an_exit_action_counts_as_after_the_state_that_the_move_enters(wrap):
+    def charge(context):
+        pass
+
+    states = [State("Open", on_exit=wrap(charge)), State("Paid"), State("Cancelled", final=True)]
+    moves = [Transition("pay", "Open", "Paid"), Transition("cancel", "Paid", "Cancelled")]
+    Workflow(states, moves, rules=[never_after(charge, "Cancelled")])
+    with pytest.raises(ChartError, match="Open --pay--> Paid, where 'charge'"):
+        Workflow(states, moves, rules=[never_after(charge, "Paid")])
+
+
+def test_a_rule_sees_the_actions_of_an_agent_that_is_a_tool():
+    def charge(context):
+        pass
+
+    clerk = agent_for(workflow=Workflow([State("Charging", run=charge)])).as_tool("clerk", "Charges.")
+    states = [State("A", tools=[clerk]), State("V", on_enter=charge, final=True)]
+    with pytest.raises(ChartError, match="'charge' only after 'V' is broken"):
+        Workflow(states, [Transition("verify", "A", "V")], rules=[only_after(charge, "V")])
 
 
 class Hours(BaseModel):

@@ -48,7 +48,9 @@ def parts(states: Sequence[State], transitions: Sequence[Transition], data: Any)
     fields = data.model_fields if data else {}
     for name in (name for name, field in fields.items() if field.is_required()):
         yield f"The data field '{name}' needs a default, as a conversation starts with none given."
-    for name in (name for name, count in Counter(state.name for state in states).items() if count > 1):
+    for name in (
+        name for name, count in Counter(state.name for state in states).items() if count > 1
+    ):
         yield f"The state '{name}' is defined more than once."
     for state in states:
         if not state.name or not is_storable_name(state.name) or state.name == "*":
@@ -92,15 +94,21 @@ def _takes_one(function: Any) -> bool:
 
 
 def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterator[str]:
-    sources = transition.source if isinstance(transition.source, list | tuple) else [transition.source]
-    if not sources or not all(is_storable_name(name) for name in (transition.trigger, *sources, transition.target)):
+    sources = (
+        transition.source if isinstance(transition.source, list | tuple) else [transition.source]
+    )
+    if not sources or not all(
+        is_storable_name(name) for name in (transition.trigger, *sources, transition.target)
+    ):
         yield "needs a name, the name of a state or a list of them as its source, and one name as its target"
         return
     if transition.by not in (None, "model", "app", "auto", "failure"):
         yield f"has by={transition.by!r}. Use 'model', 'app', 'auto' or 'failure'"
     if "model" in transition.takers and not TOOL_NAME.fullmatch(transition.trigger):
         yield "is offered to the model as a tool, so its name must be 1 to 64 letters, digits, '_' or '-'"
-    if transition.guard is not None and (not _takes_one(transition.guard) or _is_async(transition.guard)):
+    if transition.guard is not None and (
+        not _takes_one(transition.guard) or _is_async(transition.guard)
+    ):
         yield "needs a plain function of the data as its guard, not a string or an async function"
     seconds = transition.seconds
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
@@ -121,10 +129,16 @@ def _is_model(kind: object) -> bool:
 
 
 def _is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
 
 
-def names(states: Mapping[str, State], arrows: Sequence[tuple[str, Transition]], renamed: Mapping[str, str]) -> Iterator[str]:
+def names(
+    states: Mapping[str, State],
+    arrows: Sequence[tuple[str, Transition]],
+    renamed: Mapping[str, str],
+) -> Iterator[str]:
     """Names of states that don't exist."""
     for source, transition in arrows:
         for name in (name for name in (source, transition.target) if name not in states):
@@ -136,7 +150,9 @@ def names(states: Mapping[str, State], arrows: Sequence[tuple[str, Transition]],
             yield f"The state '{old}' is renamed to the unknown state '{new}'.{suggestion(new, states)}"
 
 
-def shape(chart: Chart, states: Mapping[str, State], exits_of: Mapping[str, Sequence[Transition]]) -> Iterator[str]:
+def shape(
+    chart: Chart, states: Mapping[str, State], exits_of: Mapping[str, Sequence[Transition]]
+) -> Iterator[str]:
     """States that can't be reached or left, and transitions that can't be taken."""
     reached = chart.paths([chart.initial])
     for name, state in states.items():
@@ -145,9 +161,15 @@ def shape(chart: Chart, states: Mapping[str, State], exits_of: Mapping[str, Sequ
             yield f"The state '{name}' is unreachable: no path leads to it from '{chart.initial}'."
         if state.final and exits:
             yield f"The state '{name}' is final, but the transition '{exits[0].trigger}' leaves it."
-        if not state.final and len(states) > 1 and all(transition.target == name for transition in exits):
+        if (
+            not state.final
+            and len(states) > 1
+            and all(transition.target == name for transition in exits)
+        ):
             yield f"The state '{name}' is a dead end. Give it a transition to another state, or final=True."
-        for transition in (transition for transition in exits if state.run and transition.takers == ("model",)):
+        for transition in (
+            transition for transition in exits if state.run and transition.takers == ("model",)
+        ):
             yield f"'{name}' runs code, so there is no model there to take '{transition.trigger}'. Give it by='auto'."
         for hidden, cause in _shadowed(state, exits):
             yield (
@@ -163,14 +185,25 @@ def _shadowed(state: State, exits: Sequence[Transition]) -> Iterator[tuple[Trans
     soonest = min(timed, key=lambda transition: transition.seconds or 0, default=None)
     passing = None
     if not (state.run or state.converses):
-        passing = next((transition for transition in exits if transition.takers == ("auto",) and not transition.guard), None)
+        passing = next(
+            (
+                transition
+                for transition in exits
+                if transition.takers == ("auto",) and not transition.guard
+            ),
+            None,
+        )
     for transition in exits:
         causes = []
         for taker in transition.takers:
             key = (taker, "" if taker in ("auto", "failure") else transition.trigger)
             cause = ahead.get(key)
             if taker == "deadline":
-                cause = soonest if soonest and soonest is not transition and _later(transition, soonest, exits) else None
+                cause = (
+                    soonest
+                    if soonest and soonest is not transition and _later(transition, soonest, exits)
+                    else None
+                )
             causes.append(cause or (passing if taker not in ("auto", "failure") else None))
             if not transition.guard:
                 ahead.setdefault(key, transition)
@@ -179,4 +212,7 @@ def _shadowed(state: State, exits: Sequence[Transition]) -> Iterator[tuple[Trans
 
 
 def _later(transition: Transition, other: Transition, exits: Sequence[Transition]) -> bool:
-    return (transition.seconds or 0, exits.index(transition)) > (other.seconds or 0, exits.index(other))
+    return (transition.seconds or 0, exits.index(transition)) > (
+        other.seconds or 0,
+        exits.index(other),
+    )

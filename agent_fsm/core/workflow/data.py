@@ -31,7 +31,9 @@ _TOO_SHORT_TO_BE_DEEP = 200
 def describe(error: ValidationError) -> str:
     """Validation faults in a line, without the input that they were found in."""
     faults = error.errors(include_input=False, include_url=False, include_context=False)
-    return "; ".join(": ".join(filter(None, [dotted(fault["loc"]), fault["msg"]])) for fault in faults[:20])
+    return "; ".join(
+        ": ".join(filter(None, [dotted(fault["loc"]), fault["msg"]])) for fault in faults[:20]
+    )
 
 
 def read_back(text: bytes, *, allow_inf_nan: bool = True) -> Any:
@@ -104,14 +106,18 @@ def _open(model: type[BaseModel], data: dict[str, Any]) -> tuple[Any, bytes | No
     shown = _write(value)
     if shown == source:
         return value, None
-    if len(shown) != len(source):  # Sets in another order don't change the length. Missing fields do.
+    if len(shown) != len(
+        source
+    ):  # Sets in another order don't change the length. Missing fields do.
         with suppress(InputError):  # Data that can't be stored can still be read.
             source = _first_reading(_Reading(model, id(data), data, value))
             value = _load(model, source)
     return value, source
 
 
-def _update(model: type[BaseModel], data: dict[str, Any], source: bytes | None) -> tuple[Patch, dict[str, Any]]:
+def _update(
+    model: type[BaseModel], data: dict[str, Any], source: bytes | None
+) -> tuple[Patch, dict[str, Any]]:
     """The patch from the stored data to what `_open` showed of it, and the result of that patch."""
     if source is None:
         return (), data
@@ -140,12 +146,16 @@ def _load(model: type[BaseModel], text: bytes) -> Any:
     try:
         return model.__pydantic_validator__.validate_json(text, by_alias=False, by_name=True)
     except ValidationError as error:
-        raise InputError(f"The workflow's data does not fit {model.__name__}: {describe(error)}") from error
+        raise InputError(
+            f"The workflow's data does not fit {model.__name__}: {describe(error)}"
+        ) from error
 
 
 def _write(value: BaseModel) -> bytes:
     try:
-        return value.__pydantic_serializer__.to_json(value, by_alias=False, round_trip=True, warnings=False)
+        return value.__pydantic_serializer__.to_json(
+            value, by_alias=False, round_trip=True, warnings=False
+        )
     except ValueError as error:
         raise _unstorable(error) from error
 
@@ -158,7 +168,9 @@ def _dump(model: type[BaseModel], value: BaseModel) -> dict[str, Any]:
     """Data that can't be read back would stop the conversation for good, and data that reads back changed is lost."""
     text = _write(value)
     try:
-        data: dict[str, Any] = read_back(text, allow_inf_nan=False)  # A store would write them as null.
+        data: dict[str, Any] = read_back(
+            text, allow_inf_nan=False
+        )  # A store would write them as null.
     except ValueError as error:
         raise _unstorable(error) from error
     loaded, written = vars(_load(model, text)), vars(value)

@@ -53,7 +53,9 @@ def _end_pause(conversation: Conversation, workflow: Workflow, now: float) -> li
             except AgentError as error:
                 dropped = decisions.outcome(id, TurnCancelledError(str(error)))
                 return [dropped, *next_after(position, trigger, now, id)]
-            return decisions.deny_pending(conversation, "The deadline passed before anyone decided.")
+            return decisions.deny_pending(
+                conversation, "The deadline passed before anyone decided."
+            )
     return []
 
 

@@ -31,7 +31,11 @@ class Workflow:
         renamed: Mapping[str, str] | None = None,
         max_laps: int | None = 8,
     ) -> None:
-        if isinstance(rules, Rule) or isinstance(transitions, Transition) or isinstance(states, State):
+        if (
+            isinstance(rules, Rule)
+            or isinstance(transitions, Transition)
+            or isinstance(states, State)
+        ):
             raise ChartError(
                 "A workflow's states, transitions and rules are lists: write [...] even for one."
             )
@@ -95,7 +99,9 @@ def _note(transition: Transition) -> str:
     words = {"model": "by model", "app": "by app", "auto": "auto", "failure": "on failure"}
     if transition.seconds is not None:
         units = [(86400, "d"), (3600, "h"), (60, "min")]
-        size, unit = next(((size, unit) for size, unit in units if transition.seconds % size == 0), (1, "s"))
+        size, unit = next(
+            ((size, unit) for size, unit in units if transition.seconds % size == 0), (1, "s")
+        )
         words["deadline"] = f"after {transition.seconds / size:g} {unit}"
     note = " or ".join(words[taker] for taker in transition.takers)
     if transition.guard:

@@ -65,7 +65,9 @@ def _by_index(node: Any, parts: Any) -> list[Any]:
 
 
 def _by_key(node: dict[str, Any], parts: Any) -> dict[str, Any]:
-    return parts if isinstance(parts, dict) else dict(zip(node, _by_index(node, parts), strict=True))
+    return (
+        parts if isinstance(parts, dict) else dict(zip(node, _by_index(node, parts), strict=True))
+    )
 
 
 def _value(old: Any, new: Any, was: Snapshot | None, now: Any, path: Path) -> list[Change]:
@@ -76,7 +78,12 @@ def _value(old: Any, new: Any, was: Snapshot | None, now: Any, path: Path) -> li
         if isinstance(getattr(now, "root", now), (set, frozenset)):
             return list(_set(old, new, now, path))
         return list(_list(old, new, was, now, path))
-    if isinstance(old, str) and isinstance(new, str) and len(old) >= _LONG_TEXT and new.startswith(old):
+    if (
+        isinstance(old, str)
+        and isinstance(new, str)
+        and len(old) >= _LONG_TEXT
+        and new.startswith(old)
+    ):
         return [("append", path, new[len(old) :])]
     return [("set", path, new)]
 
@@ -88,7 +95,9 @@ def _replacement(new: Any, edits: list[Change], path: Path) -> list[Change]:
     return min(whole, renewed, key=lambda changes: len(to_json(changes)))
 
 
-def _dict(old: dict[str, Any], new: dict[str, Any], was: Snapshot | None, now: Any, path: Path) -> list[Change]:
+def _dict(
+    old: dict[str, Any], new: dict[str, Any], was: Snapshot | None, now: Any, path: Path
+) -> list[Change]:
     were = _by_key(old, was[1] if was else ())
     are = _by_key(new, _parts(now))
     changes: list[Change] = []
@@ -124,7 +133,9 @@ def _set(old: list[Any], new: list[Any], now: Any, path: Path) -> Iterator[Chang
     added = []
     for member, guide in zip(new, _by_index(new, _parts(now)), strict=True):
         if to_json(member) not in places:
-            alike = unmatched.get(_unordered(member), [])[:8]  # Bounded, because tuples can be alike too.
+            alike = unmatched.get(_unordered(member), [])[
+                :8
+            ]  # Bounded, because tuples can be alike too.
             equal = [index for index in alike if not _value(old[index], member, None, guide, path)]
             if equal:
                 kept.add(equal[0])
@@ -145,13 +156,18 @@ def _unordered(node: Any) -> bytes:
     return to_json(node)
 
 
-def _list(old: list[Any], new: list[Any], was: Snapshot | None, now: Any, path: Path) -> Iterator[Change]:
+def _list(
+    old: list[Any], new: list[Any], was: Snapshot | None, now: Any, path: Path
+) -> Iterator[Change]:
     were = _by_index(old, was[1] if was else ())
     are = _by_index(new, _parts(now))
     old_texts, new_texts = list(map(to_json, old)), list(map(to_json, new))
     # An object that is in both lists is known by its identity. Any other item is known by its value.
     stayed = {id(item[0]) for item in were if item} & set(map(id, are))
-    old_keys = [id(item[0]) if item and id(item[0]) in stayed else old_texts[i] for i, item in enumerate(were)]
+    old_keys = [
+        id(item[0]) if item and id(item[0]) in stayed else old_texts[i]
+        for i, item in enumerate(were)
+    ]
     new_keys = [id(item) if id(item) in stayed else new_texts[j] for j, item in enumerate(are)]
     # A run that keeps its length is changed item by item. Any other is spliced.
     runs = [gap for gap in _fewest_gaps(old_keys, new_keys) if gap[1] - gap[0] != gap[3] - gap[2]]
@@ -165,7 +181,11 @@ def _list(old: list[Any], new: list[Any], was: Snapshot | None, now: Any, path: 
         if edits and replaced and isinstance(old[i], (dict, list)):
             edits = _replacement(new[j], edits, (*path, i))
         yield from edits
-    splices = [[start, stop - start, new[first:last]] for start, stop, first, last in runs if start < len(old)]
+    splices = [
+        [start, stop - start, new[first:last]]
+        for start, stop, first, last in runs
+        if start < len(old)
+    ]
     if splices:
         yield "splice", path, splices
     if runs and runs[-1][0] == len(old):
@@ -194,7 +214,10 @@ def _fewest_gaps(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[_Gap]
 
 
 def _gaps(
-    old: Sequence[Hashable], new: Sequence[Hashable], within: _Gap | None = None, widths: Sequence[int] = (32, 4, 1)
+    old: Sequence[Hashable],
+    new: Sequence[Hashable],
+    within: _Gap | None = None,
+    widths: Sequence[int] = (32, 4, 1),
 ) -> Iterator[_Gap]:
     """Where two sequences differ, in linear time.
 
@@ -217,7 +240,9 @@ def _gaps(
         i, j = next_i, next_j
 
 
-def _next_match(old: Sequence[Hashable], new: Sequence[Hashable], within: _Gap, width: int) -> tuple[int, int]:
+def _next_match(
+    old: Sequence[Hashable], new: Sequence[Hashable], within: _Gap, width: int
+) -> tuple[int, int]:
     """The nearest indexes at which `width` items agree, or else the ends."""
     old_start, old_stop, new_start, new_stop = within
     in_old: dict[Hashable, int] = {}

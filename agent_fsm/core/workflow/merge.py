@@ -84,7 +84,9 @@ class _Dict(_Container):
         return super().find_unchanged(key) if key in self.base else self.find(key)
 
     def rebase_own(self, operation: str, moves: dict[str, str | None]) -> Any:
-        if [key for key in self.base if key in self.current] != [key for key in self.current if key in self.base]:
+        if [key for key in self.base if key in self.current] != [
+            key for key in self.current if key in self.base
+        ]:
             raise _conflict(self.path)
         for key in [*moves, *moves.values()]:
             if key is not None:
@@ -101,7 +103,11 @@ class _List(_Container):
         self._shifted = any(self._places.get(index) != index for index in range(len(base)))
         # When one of several equal numbers or strings is removed, nothing says which one it was. So a write to any
         # of them can't be placed once the list has shifted.
-        texts = {index: to_json(item) for index, item in enumerate(base) if not isinstance(item, (dict, list))}
+        texts = {
+            index: to_json(item)
+            for index, item in enumerate(base)
+            if not isinstance(item, (dict, list))
+        }
         counts = Counter(texts.values())
         self._repeated = {index for index, text in texts.items() if counts[text] > 1}
 
@@ -116,7 +122,9 @@ class _List(_Container):
         return super().find_unchanged(index)
 
     def rebase_own(self, operation: str, value: list[Any]) -> Any:
-        if operation == "add" and not set(map(to_json, self.current)).isdisjoint(map(to_json, value)):
+        if operation == "add" and not set(map(to_json, self.current)).isdisjoint(
+            map(to_json, value)
+        ):
             raise _conflict(self.path)
         if operation != "splice":
             return value

@@ -58,7 +58,9 @@ class State:
     @cached_property
     def converses(self) -> bool:
         """Whether the state gives the model anything to do."""
-        return any((self.instructions, self.tools, self.prompt, self.model, self.output_type, self.agent))
+        return any(
+            (self.instructions, self.tools, self.prompt, self.model, self.output_type, self.agent)
+        )
 
 
 @dataclass(frozen=True, eq=False)

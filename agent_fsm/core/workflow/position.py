@@ -96,7 +96,9 @@ class Position:
     def start(self, now: float, message_id: str) -> list[ev.Event]:
         """The events that enter the first state."""
         model, name = self.workflow.data, self.state.name
-        started = ev.WorkflowStarted(name, Draft(model, {}).dump() if model else {}, message_id=message_id)
+        started = ev.WorkflowStarted(
+            name, Draft(model, {}).dump() if model else {}, message_id=message_id
+        )
         return [started, *first_deadline(self.workflow, name, now, message_id)]
 
     def move(
@@ -120,7 +122,9 @@ class Position:
             source, transition.trigger, lambda index: workflow.transitions[index] is transition
         )
         events.append(
-            ev.StateChanged(source, transition.trigger, target, error, "workflow", message_id=turn.id)
+            ev.StateChanged(
+                source, transition.trigger, target, error, "workflow", message_id=turn.id
+            )
         )
         return events + first_deadline(workflow, target, now, turn.id)
 
@@ -133,7 +137,9 @@ def first_deadline(
     if not timed:
         return []
     soonest = min(timed, key=lambda transition: transition.seconds or 0)
-    return [ev.DeadlineSet(soonest.trigger, entered + (soonest.seconds or 0), message_id=message_id)]
+    return [
+        ev.DeadlineSet(soonest.trigger, entered + (soonest.seconds or 0), message_id=message_id)
+    ]
 
 
 def parse_payload(transition: Transition, text: str | bytes) -> Any:

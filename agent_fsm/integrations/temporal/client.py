@@ -1,6 +1,5 @@
 """TemporalHost: a host that appends inputs and follows journals, and leaves every turn to the workers."""
 
-
 from temporalio.client import Client
 
 from agent_fsm.agents.agent import Agent
@@ -25,6 +24,4 @@ class TemporalHost(AgentHost[Output]):
         max_queue: int = 1000,
     ) -> None:
         self._dispatcher = TemporalDispatcher(agent, store, temporal)
-        super().__init__(
-            agent, store=store, max_idle=max_idle, max_queue=max_queue, dispatcher=self._dispatcher
-        )
+        super().__init__(agent, store=store, max_idle=max_idle, max_queue=max_queue, dispatcher=self._dispatcher)

@@ -120,4 +120,3 @@ async def _attempt(id: str | None) -> AsyncIterator[None]:
         raise ApplicationError("See the worker's log.", type=type(error).__name__) from None
     finally:
         beating.cancel()
-
