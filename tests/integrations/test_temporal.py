@@ -220,7 +220,7 @@ async def test_a_deadline_that_passes_during_a_turn_is_queued_in_it_and_a_distan
         await machine.fire("wait")
         ticket = await machine.submit("go")
         await gate.reached.wait()
-        await until(lambda: machine.queue_size == 1)
+        await until(lambda: machine.history and machine.queue_size == 1)
         gate.open()
         assert (await ticket).workflow_state == "Late"
     async with cluster.both(agent_for(echo, workflow=timed(10**11))) as host:

@@ -133,9 +133,8 @@ def _set(old: list[Any], new: list[Any], now: Any, path: Path) -> Iterator[Chang
     added = []
     for member, guide in zip(new, _by_index(new, _parts(now)), strict=True):
         if to_json(member) not in places:
-            alike = unmatched.get(_unordered(member), [])[
-                :8
-            ]  # Bounded, because tuples can be alike too.
+            # Bounded, because tuples can be alike too.
+            alike = unmatched.get(_unordered(member), [])[:8]
             equal = [index for index in alike if not _value(old[index], member, None, guide, path)]
             if equal:
                 kept.add(equal[0])

@@ -6,6 +6,7 @@ anything on the way was removed or replaced.
 """
 
 from collections import Counter
+from collections.abc import Container, Iterable
 from typing import Any
 
 from pydantic_core import to_json
@@ -84,9 +85,8 @@ class _Dict(_Container):
         return super().find_unchanged(key) if key in self.base else self.find(key)
 
     def rebase_own(self, operation: str, moves: dict[str, str | None]) -> Any:
-        if [key for key in self.base if key in self.current] != [
-            key for key in self.current if key in self.base
-        ]:
+        old_order = [key for key in self.base if key in self.current]
+        if old_order != [key for key in self.current if key in self.base]:
             raise _conflict(self.path)
         for key in [*moves, *moves.values()]:
             if key is not None:
@@ -95,21 +95,33 @@ class _Dict(_Container):
 
 
 class _List(_Container):
+    """Numbers and strings have no identity, so a shift among them is only a guess.
+
+    It may be wrong if the value is repeated, or if the list both lost and gained items: [1, 2] to
+    [2, 3] may be two writes in place. An overwrite never merges with such a guess.
+    """
+
     def __init__(self, base: Any, current: Any, path: Path, new_path: Path) -> None:
         super().__init__(base, current, path, new_path)
         ids = item_ids(base) if origin(current) is origin(base) else range(len(base))
         places = {id: index for index, id in enumerate(item_ids(current))}
         self._places = {index: places[id] for index, id in enumerate(ids) if id in places}
-        self._shifted = any(self._places.get(index) != index for index in range(len(base)))
-        # When one of several equal numbers or strings is removed, nothing says which one it was. So a write to any
-        # of them can't be placed once the list has shifted.
-        texts = {
+        self._scalars = {
             index: to_json(item)
             for index, item in enumerate(base)
             if not isinstance(item, (dict, list))
         }
-        counts = Counter(texts.values())
-        self._repeated = {index for index, text in texts.items() if counts[text] > 1}
+        counts = Counter(self._scalars.values())
+        self._repeated = {index for index, text in self._scalars.items() if counts[text] > 1}
+        # How many items the patch that is being carried over has removed and added so far.
+        self._removed = 0
+        self._added = 0
+        self._guessed: Container[int] = ()
+        """The items that other calls' changes may have put somewhere else than `_places` says."""
+        if len(self._places) < min(len(base), len(current)):
+            self._guessed = self._scalars
+        elif any(self._places.get(index) != index for index in range(len(base))):
+            self._guessed = self._repeated
 
     def find(self, index: int) -> int:
         if index not in self._places:
@@ -117,26 +129,36 @@ class _List(_Container):
         return self._places[index]
 
     def find_unchanged(self, index: int) -> Any:
-        if self._shifted and index in self._repeated:
+        if index in self._guessed:
             raise _conflict((*self.path, index))
         return super().find_unchanged(index)
 
     def rebase_own(self, operation: str, value: list[Any]) -> Any:
-        if operation == "add" and not set(map(to_json, self.current)).isdisjoint(
-            map(to_json, value)
-        ):
-            raise _conflict(self.path)
-        if operation != "splice":
+        if operation == "add":
+            if {*map(to_json, self.current)} & {*map(to_json, value)}:
+                raise _conflict(self.path)
             return value
-        for index in self._repeated:
+        if operation == "extend":
+            self._added += len(value)
+        else:
+            self._removed += sum(count for _, count, _ in value)
+            self._added += sum(len(items) for _, _, items in value)
+            self._check_not_overwritten(self._repeated)
+            value = [[self._start(start, count), count, items] for start, count, items in value]
+        if self._removed and self._added:
+            self._check_not_overwritten(self._scalars)
+        return value
+
+    def _check_not_overwritten(self, indexes: Iterable[int]) -> None:
+        for index in indexes:
             if index in self._places:
                 super().find_unchanged(index)
-        return [[self._start(start, count), count, items] for start, count, items in value]
 
     def _start(self, start: int, count: int) -> int:
         """Where a run to be spliced now begins."""
         if count:
-            places = [self.find_unchanged(index) for index in range(start, start + count)]
+            find = super().find_unchanged
+            places = [find(index) for index in range(start, start + count)]
             if places[-1] - places[0] != count - 1:
                 raise _conflict(self.path)
             return int(places[0])
