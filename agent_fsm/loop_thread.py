@@ -23,6 +23,13 @@ def keep_inherited(*objects: object) -> None:
     _inherited.extend(objects)
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 class LoopThread:
     """Starts on first use, and runs until the process ends. A forked child starts its own."""
 

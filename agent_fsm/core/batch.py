@@ -19,12 +19,13 @@ class Batch:
     The stored conversation is left alone until the commit succeeds. Later decisions read a preview.
     """
 
-    __slots__ = ("_preview", "_stored", "events", "now")
+    __slots__ = ("_preview", "_stored", "_time", "events", "now")
 
     def __init__(self, conversation: Conversation, now: float) -> None:
         self.now = now
         self.events: list[ev.Event] = []
         self._stored = conversation
+        self._time = round(now * 1e6) / 1e6  # Whole microseconds. `round(now, 6)` is slower.
         self._preview: Conversation | None = None
 
     @property
@@ -42,11 +43,11 @@ class Batch:
 
     def add(self, events: Sequence[ev.Event]) -> bool:
         """Add the events of one decision, which no fork will part. Say whether there were any."""
-        time = round(self.now, 6)
+        seq = self._stored.seq + len(self.events) + 1
         for index, event in enumerate(events):
             if event.seq:  # An earlier try stamped it, and the store may still have that object.
                 event = replace(event, continues=None, agent=None)
-            ev.stamp(event, self._stored.seq + len(self.events) + 1, time, continues=index > 0)
+            ev.stamp(event, seq + index, self._time, continues=index > 0)
             self.events.append(event)
         return bool(events)
 
@@ -55,9 +56,11 @@ class Batch:
 
     def assign(self, agent: ev.Assignment) -> None:
         """Record with the first event that the conversation now belongs to this agent."""
-        if self.events and agent != self._stored.agent:
-            object.__setattr__(self.events[0], "agent", agent)
+        object.__setattr__(self.events[0], "agent", agent)
 
     def clear(self) -> None:
+        """Take the events out again. No store has seen them, so they can be added as they are."""
+        for event in self.events:
+            ev.stamp(event, 0, 0.0)
         self.events = []
         self._preview = None

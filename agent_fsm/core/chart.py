@@ -7,7 +7,6 @@ fires the one `transitions.Machine` on a throwaway cursor.
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -33,22 +32,23 @@ class _Cursor:
     allows: Callable[[int], object] | None
 
 
-class _SilentState(transitions.State):
-    """The stock state logs at INFO on entry and exit, which costs more than the move."""
+class _Transition(transitions.Transition):
+    """The stock one logs at INFO, and runs six lists of callbacks that we never fill."""
 
-    def enter(self, event_data: Any) -> None:
-        pass
+    def __init__(self, *args: Any, index: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._index = index
 
-    def exit(self, event_data: Any) -> None:
-        pass
+    def execute(self, event_data: Any) -> bool:
+        cursor = event_data.model
+        if cursor.allows is not None and not cursor.allows(self._index):
+            return False
+        cursor.state = self.dest
+        return True
 
 
 class _Machine(transitions.Machine):
-    state_cls = _SilentState
-
-
-def _allowed(index: int, cursor: _Cursor) -> bool:
-    return cursor.allows is None or bool(cursor.allows(index))
+    transition_cls = _Transition
 
 
 class Chart:
@@ -69,7 +69,7 @@ class Chart:
         for index, edge in enumerate(self.edges):
             # The prefix keeps a trigger such as "state" clear of the names that `transitions` reserves.
             self._machine.add_transition(
-                f"on {edge.trigger}", edge.source, edge.target, conditions=partial(_allowed, index)
+                f"on {edge.trigger}", edge.source, edge.target, index=index
             )
             self._exits[edge.source].setdefault(edge.trigger, []).append(edge)
 
@@ -93,7 +93,7 @@ class Chart:
         cursor = _Cursor(str(state), allows)  # `transitions` would look an enum up by its name.
         if trigger not in self._exits.get(state, ()):
             reason = f"its triggers are: {', '.join(self.triggers(state)) or 'none'}"
-        elif self._machine.events[f"on {trigger}"].trigger(cursor, cursor):
+        elif self._machine.events[f"on {trigger}"].trigger(cursor):
             return cursor.state
         else:
             reason = "its guard does not hold"

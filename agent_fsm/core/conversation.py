@@ -11,7 +11,7 @@ from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
 from agent_fsm.core.queue import Queue
 from agent_fsm.core.transcript import Transcript
-from agent_fsm.core.turn import Answer, Crashes, Lease, Spent, Turn
+from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn
 from agent_fsm.core.visit import Dialogue, Visit, replaces_deadline
 
 _STATES = {state.value: state for state in AgentState}
@@ -288,7 +288,7 @@ class Conversation:
         self.visit.finish_action(event)
         self.turn.spent.until = event.time
         if event.error is None:
-            self.turn.crashes = Crashes()
+            self.turn.crashes = NO_CRASHES
         if event.text is not None:
             self.transcript.add(AssistantMessage(event.text))
             self.turn.answer(self.visit.state, event.text)

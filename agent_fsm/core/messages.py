@@ -94,6 +94,8 @@ class Usage:
         return _sum(self.input_tokens, self.output_tokens)
 
     def __add__(self, other: "Usage") -> "Usage":
+        if self is NO_USAGE:
+            return other
         return Usage(
             _sum(self.input_tokens, other.input_tokens),
             _sum(self.output_tokens, other.output_tokens),

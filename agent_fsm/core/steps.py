@@ -20,6 +20,7 @@ from pydantic_core import to_json
 
 from agent_fsm.core import decisions, lifecycle
 from agent_fsm.core import events as ev
+from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
     AgentError,
@@ -153,10 +154,9 @@ def stop(conversation: Conversation, error: AgentError) -> End:
     return End(error, decisions.keep_deadline(conversation, conversation.turn.message))
 
 
-def failure_move(
-    conversation: Conversation, workflow: Workflow | None, now: float, error: AgentError
-) -> list[ev.Event]:
+def failure_move(batch: Batch, workflow: Workflow | None, error: AgentError) -> list[ev.Event]:
     """The events of the current state's failure transition. With none that is legal, raise the error."""
+    conversation = batch.conversation
     if workflow is None or conversation.turn is None:
         raise error
     position = Position(workflow, conversation)
@@ -167,7 +167,7 @@ def failure_move(
     through_error = lifecycle.fire(
         conversation.state, "fail", "retry", message_id=conversation.turn.id, error=failure
     )
-    return through_error + position.move(legal[0], now, error=failure)
+    return through_error + position.move(legal[0], batch.now, error=failure)
 
 
 def _workflow_step(position: Position, turn: Turn, now: float) -> Step | None:

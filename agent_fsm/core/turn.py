@@ -1,8 +1,8 @@
 """The fold of one turn: how far it has got, and what it has used."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import (
@@ -16,11 +16,14 @@ from agent_fsm.core.messages import NO_USAGE, ToolCall, ToolResult, Usage, UserM
 from agent_fsm.core.progress import Progress
 from agent_fsm.core.transcript import Transcript
 
+T = TypeVar("T")
+
 _NO_OVERRIDES = ev.Overrides()
 
 
-class Call(NamedTuple):
-    """A tool call of the current step."""
+@dataclass(slots=True)
+class Call:
+    """A tool call of the current step. It is replaced and never changed, as previews share it."""
 
     call: ToolCall
     progress: Progress = Progress.NOT_STARTED
@@ -76,6 +79,9 @@ class Crashes(NamedTuple):
     """The last one ran no other resumed turn, so no other can be what killed it."""
 
 
+NO_CRASHES = Crashes()
+
+
 class Lease(NamedTuple):
     """A host's right to run a turn."""
 
@@ -122,7 +128,7 @@ class Turn:
     """None while it is paused, or after its host has released it."""
     spent: Spent
     attempts: Attempts = field(default_factory=Attempts)
-    crashes: Crashes = Crashes()
+    crashes: Crashes = NO_CRASHES
     calls: dict[str, Call] = field(default_factory=dict)
     """The current step's calls. They stay here until the last has its result."""
     joined: tuple[str, ...] = ()
@@ -151,9 +157,9 @@ class Turn:
 
     def preview(self) -> "Turn":
         """A copy to fold further events into. It leaves out the answers, which decide nothing."""
-        copy = Turn(**vars(self))
-        copy.spent = Spent(**vars(self.spent))
-        copy.attempts = Attempts(**vars(self.attempts))
+        copy = _copy(self)
+        copy.spent = _copy(self.spent)
+        copy.attempts = _copy(self.attempts)
         copy.calls = {**self.calls}
         copy.laps = {**self.laps}
         copy.answers = []
@@ -198,7 +204,9 @@ class Turn:
                 self._responded(event, transcript)
             case ev.ToolStarted():
                 call = self.calls[event.call_id]
-                self.calls[event.call_id] = call._replace(progress=Progress.RUNNING)
+                self.calls[event.call_id] = Call(
+                    call.call, Progress.RUNNING, None, call.requests, call.decisions
+                )
             case ev.ToolFinished():
                 self._tool_finished(event.result, transcript)
             case ev.ModelFailed():
@@ -213,7 +221,7 @@ class Turn:
                 self.spent.corrections = self.spent.corrections + 1 if event.correction else 0
             case ev.ApprovalRequested():
                 call = self.calls[event.call_id]
-                self.calls[event.call_id] = call._replace(requests=(*call.requests, event.approval))
+                self.calls[event.call_id] = replace(call, requests=(*call.requests, event.approval))
             case ev.TurnResumed():
                 self._resumed(event)
             case ev.ApprovalDecided():
@@ -236,12 +244,15 @@ class Turn:
         self.calls = {call.id: Call(call) for call in message.tool_calls}
 
     def _tool_finished(self, result: ToolResult, transcript: Transcript) -> None:
-        self.calls[result.call_id] = self.calls[result.call_id]._replace(result=result)
+        call = self.calls[result.call_id]
+        self.calls[result.call_id] = Call(call.call, call.progress, result)
         if not result.is_error:
-            self.crashes = Crashes()
-        if all(call.result for call in reversed(self.calls.values())):
-            transcript.messages.extend(call.result for call in self.calls.values() if call.result)
-            self.calls = {}
+            self.crashes = NO_CRASHES
+        for other in reversed(self.calls.values()):
+            if other.result is None:
+                return
+        transcript.messages += [call.result for call in self.calls.values() if call.result]
+        self.calls = {}
 
     def _failed(self, event: ev.ModelFailed) -> None:
         attempts = self.attempts
@@ -264,6 +275,13 @@ class Turn:
     def _decided(self, event: ev.ApprovalDecided) -> None:
         for id, call in self.calls.items():
             if any(request.id == event.approval_id for request in call.requests):
-                self.calls[id] = call._replace(decisions=(*call.decisions, event))
+                self.calls[id] = replace(call, decisions=(*call.decisions, event))
                 return
         raise LookupError(f"no call asked for approval {event.approval_id!r}")
+
+
+def _copy(original: T) -> T:
+    """`copy.copy`, in a tenth of the time."""
+    copy = object.__new__(type(original))
+    copy.__dict__ = original.__dict__.copy()
+    return copy

@@ -99,6 +99,10 @@ class Visit:
         self.pending.pop("on_enter", None)
 
 
+DEADLINE_EVENTS = (ev.StateChanged, ev.MessageAccepted, ev.JournalCopied, ev.DeadlineSet)
+"""The only kinds of event for which `replaces_deadline` can be true."""
+
+
 def replaces_deadline(event: ev.Event) -> bool:
     """Whether the deadline that was set before this event no longer needs a timer.
 

@@ -130,7 +130,7 @@ def _phrase(status: int) -> str:
 
 def ending_error(reason: str) -> ModelError | None:
     """The error that a finish reason reports, if any. Servers have many words for an ordinary stop."""
-    if reason not in ("stop", "tool_calls", "completed"):
+    if reason not in ("", "stop", "tool_calls", "completed"):
         for kind, wording, what in _ENDINGS:
             if re.search(wording, reason[:200].lower()):
                 return kind(f"The answer {what} ({reason}).")

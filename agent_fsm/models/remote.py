@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 ECHO = "echo"
 ANY_ORDER = "any_order"
 _LINGER_SECONDS = 0.25
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _NO_ANSWER = serialise({"role": "assistant", "content": "(no answer)"})
 
 
@@ -265,7 +266,7 @@ class _IdleDeadline:
 
 def legal_name(name: str) -> str:
     """A name that every server accepts, though a model may have made up one that they don't."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "_"
 
 
 def _is_json_object(text: str) -> bool:

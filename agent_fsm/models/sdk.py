@@ -69,7 +69,9 @@ class Client(openai.AsyncOpenAI):
         self.root = url
         headers = {"Authorization": authorization or openai.omit, "X-Stainless-Retry-Count": openai.omit}
         # The SDK deep-copies the default of each option that is left out.
-        self.options: Any = {"max_retries": 0, "headers": headers, "timeout": None, "security": {}}
+        self.options: Any = {"max_retries": 0, "headers": headers, "timeout": None, "security": {}, "params": {}}
+        self.options |= {"post_parser": openai.not_given, "follow_redirects": None, "extra_json": None}
+        self.options["idempotency_key"] = "unsent"  # It would make a UUID for each request, and never send it.
 
     @cached_property
     def default_headers(self) -> dict[str, str | openai.Omit]:

@@ -30,6 +30,7 @@ class Journal:
     """The folded conversation, kept in step with the store. It holds no events."""
 
     __slots__ = (
+        "_before_write",
         "_clock",
         "_lock",
         "_publish",
@@ -41,7 +42,12 @@ class Journal:
     )
 
     def __init__(
-        self, id: str, store: Store, clock: Clock, publish: Callable[[Sequence[Event]], None]
+        self,
+        id: str,
+        store: Store,
+        clock: Clock,
+        before_write: Callable[[Batch], None],
+        publish: Callable[[Sequence[Event]], None],
     ) -> None:
         self.id = id
         self.conversation = Conversation()
@@ -49,6 +55,7 @@ class Journal:
         """What the first read finds is the past, so it is not published."""
         self._store = store
         self._clock = clock
+        self._before_write = before_write
         self._publish = publish
         self.reset()
 
@@ -65,7 +72,9 @@ class Journal:
         If another host got in first, fold that and call `build` again. A caller that retries after a
         StoreError passes the same `failed` list each time, so that no write counts twice.
         """
-        async with self._lock:
+        lock = self._lock
+        await lock.acquire()  # `async with` costs two more calls, on the path of every event.
+        try:
             if failed:
                 await self._read_on()
             while True:
@@ -74,8 +83,11 @@ class Journal:
                         return cast(T, write.result)
                 batch = Batch(self.conversation, self._clock.now())
                 result = build(batch)
+                if not batch.events:
+                    return result
+                self._before_write(batch)
                 try:
-                    if not batch.events or await self._write(batch.events):
+                    if await self._write(batch.events):
                         return result
                 except StoreError:
                     if failed is not None:
@@ -85,6 +97,8 @@ class Journal:
                     raise StoreError(
                         f"Conversation {self.id!r} is damaged: its last events are missing."
                     )
+        finally:
+            lock.release()
 
     async def append_input(self, build: Callable[[Batch], bool]) -> bool:
         """The same for an input, which must not be refused or ignored on a view that is out of date."""
@@ -129,7 +143,9 @@ class Journal:
         cancellation = None
         self._writing = events[-1].seq
         try:
-            write = asyncio.ensure_future(self._store.append(self.id, events))
+            write = self._store.append(self.id, events)
+            if not isinstance(write, asyncio.Future):
+                write = asyncio.ensure_future(write)
             if not write.done():
                 cancellation = await _wait_uncancelled(write)
             write.result()

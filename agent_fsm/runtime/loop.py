@@ -25,7 +25,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.log import log
-from agent_fsm.loop_thread import LoopThread, after_fork, keep_inherited
+from agent_fsm.loop_thread import LoopThread, after_fork, keep_inherited, running_loop
 from agent_fsm.runtime.forwarding import ForwardedCall
 
 P = ParamSpec("P")
@@ -63,14 +63,16 @@ class HostLoop:
         self._start = start
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
+        self._thread = 0
         self._starting: asyncio.Lock | None = None
         """Held while `start` runs, and None once it has succeeded."""
         self._calls: set[object] = set()
         self._tasks: set[HostTask] = set()
         self._chores: set[HostTask] = set()
 
-    def is_current(self) -> bool:
-        return self._loop is not None and _running_loop() is self._loop
+    def is_on_its_thread(self) -> bool:
+        """Whether the caller can't be racing with the host. This is cheaper than asking for its loop."""
+        return self._thread == threading.get_ident()
 
     # Calls.
 
@@ -84,6 +86,7 @@ class HostLoop:
         try:
             if loop is not here:
                 return await ForwardedCall(loop, partial(self.run, call, start=start)).wait()
+            self._thread = threading.get_ident()
             if start and self._starting:
                 await self._start_once(self._starting)
             return await call()
@@ -95,7 +98,7 @@ class HostLoop:
         token = object()
         try:
             with _choosing:
-                loop = self._choose(_running_loop(), blocking=True)
+                loop = self._choose(running_loop(), blocking=True)
                 calls = self._calls
                 calls.add(token)
         except ConfigurationError:
@@ -110,7 +113,7 @@ class HostLoop:
     def call_soon(self, function: Callable[[], None]) -> None:
         """Call a plain function now or, from another thread, ahead of that thread's next call."""
         loop = self._loop
-        if loop and self._is_running_elsewhere(loop, _running_loop()):
+        if loop and self._is_running_elsewhere(loop, running_loop()):
             loop.call_soon_threadsafe(function)
         else:
             function()
@@ -160,7 +163,7 @@ class HostLoop:
         for chore in () if old_is_gone else self._chores:
             chore.cancel()
         is_first = self._loop is None
-        self._loop, self._pid = loop, os.getpid()
+        self._loop, self._pid, self._thread = loop, os.getpid(), 0
         self._calls, self._tasks, self._chores = set(), set(), set()
         self._starting = asyncio.Lock()
         if not is_first:
@@ -170,14 +173,14 @@ class HostLoop:
 
     def spawn(self, work: Coroutine[Any, Any, None], context: Context | None = None) -> HostTask:
         """Start a task in the given context or an empty one, never in that of whoever is calling."""
-        return _start_task(work, context, self._tasks)
+        return _start_task(work, context, self._tasks, self._loop)
 
     def spawn_chore(self, call: Callable[[], Coroutine[Any, Any, None]]) -> HostTask:
         """Start a task that only reads, and that `start` repeats. It does not hold up a move."""
-        if self.is_current():
-            return _start_task(call(), None, self._chores)
+        if running_loop() is self._loop:
+            return _start_task(call(), None, self._chores, self._loop)
         return _start_task(
-            self.run(call), None, set()
+            self.run(call), None, set(), None
         )  # A FakeClock calls back on its caller's loop.
 
     async def cancel_tasks(self) -> None:
@@ -202,15 +205,11 @@ def on_host_loop(
     return wrapper
 
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
 def _start_task(
-    work: Coroutine[Any, Any, None], context: Context | None, group: set[HostTask]
+    work: Coroutine[Any, Any, None],
+    context: Context | None,
+    group: set[HostTask],
+    loop: asyncio.AbstractEventLoop | None,
 ) -> HostTask:
     def done(_: object) -> None:
         _strong_references.discard(task)
@@ -218,7 +217,9 @@ def _start_task(
         if not task.cancelled() and task.exception():
             log(logging.ERROR, "background_task_failed", exc_info=task.exception())
 
-    task = HostTask(work, context=Context() if context is None else context, name="agent_fsm")
+    task = HostTask(
+        work, loop=loop, context=Context() if context is None else context, name="agent_fsm"
+    )
     _strong_references.add(task)
     group.add(task)
     task.add_done_callback(done)

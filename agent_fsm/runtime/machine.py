@@ -111,7 +111,7 @@ class ChatAgentStateMachine(Generic[Output]):
 
     async def _send(self, id: str, text: str, options: MessageOptions) -> Sender | None:
         session = self._session
-        hooks = as_hooks(options.get("hooks") or ())
+        hooks = as_hooks(options["hooks"]) if options.get("hooks") else ()
         if hooks and session.is_dispatched:
             raise InputError("A message's hooks can't travel to a worker. Give them to the Agent.")
         holder = await session.resources.ownership.name() if hooks else None
@@ -259,7 +259,7 @@ class ChatAgentStateMachine(Generic[Output]):
         return Position(workflow, self._conversation)
 
     def _check_workflow_takes_input(self) -> None:
-        self.agent.roles.in_state(self._conversation.workflow_state)
+        self.agent.roles.in_state(self._conversation.workflow_state)  # It raises if there is none.
         if self.agent.workflow and self._position().state.final:
             raise self._position().finished_error()
 

@@ -126,8 +126,6 @@ class Registry:
     def _on_notice(self, notice: Notice | None) -> None:
         """Follow a change to the store or, for None, any number that may have been missed."""
         resources = self.resources
-        if not self.loop.is_current():  # It was on its way when the host moved.
-            return
         if notice is None:
             for stale in list(self.sessions.values()):
                 self._follow(stale)

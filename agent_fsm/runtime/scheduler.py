@@ -106,8 +106,7 @@ class Scheduler:
                 for wait in self._waits:
                     wait.interrupt()
             case Scheduling.RUNNING if self.run:
-                if self.run.turn.cancel_reason is not None or not self.run.owns_turn:
-                    self.run.interrupt()
+                self.run.interrupt_if_stopped()
                 if not self.run.turn.crashes.deaths:  # It has made progress, so it is no suspect.
                     self._permit.release(self._session.resources.admission.quarantine)
 

@@ -46,7 +46,9 @@ class Session:
         self.resources = resources
         self.clock = resources.clock
         self.phase = Phase.OPEN
-        self.journal = Journal(id, resources.store, resources.clock, self._on_events)
+        self.journal = Journal(
+            id, resources.store, resources.clock, self._record_agent, self._on_events
+        )
         self.conversation = self.journal.conversation
         self.publisher = Publisher(id, self.conversation, resources.feed)
         self.delivery = Delivery(self.conversation)
@@ -125,8 +127,9 @@ class Session:
 
         before = conversation.seq
         try:
-            await self.queue_deadline()
-            appended = await self.journal.append_input(partial(self._build, build))
+            if conversation.visit:
+                await self.queue_deadline()
+            appended = await self.journal.append_input(build)
         except BaseException as error:
             if isinstance(error, UnknownConversationError):
                 self.stop(error)
@@ -148,7 +151,7 @@ class Session:
                 deadlines.check(batch, self.agent.workflow)
 
         if self.conversation.visit and self.conversation.visit.deadline:
-            await self.journal.append(partial(self._build, build))
+            await self.journal.append(build)
 
     async def cancel(self, message_id: str | None, reason: str) -> bool:
         """Cancel a message, or else the current one, and wait for that to take effect."""
@@ -207,22 +210,20 @@ class Session:
         is_cancelled = turn is not None and turn.cancel_reason is not None
         return kind is Fit.OURS or (kind is Fit.NEEDS_SWAP and is_cancelled)
 
-    async def commit(self, build: Callable[[Batch], T]) -> T:
-        return await self.delivery.retry_store(
-            partial(self.journal.append, partial(self._build, build), [])
-        )
+    def commit(self, build: Callable[[Batch], T]) -> Coroutine[Any, Any, T]:
+        return self.delivery.retry_store(partial(self.journal.append, build, []))
 
-    def _build(self, build: Callable[[Batch], T], batch: Batch) -> T:
-        """Build a batch, and record with it which agent the conversation now belongs to."""
-        result = build(batch)
-        if batch.events:
-            kind, swapped = self.fit, self.swapped_agent
-            if self.conversation.parent or type(batch.events[0]) is ev.ConversationLinked:
-                if swapped:
-                    batch.assign(ev.Assignment(swapped.name))
-            elif kind is Fit.OURS or (kind is Fit.NEEDS_SWAP and not self.conversation.current):
-                batch.assign(ev.Assignment(self.resources.agent.name, swapped is not None))
-        return result
+    def _record_agent(self, batch: Batch) -> None:
+        """Have a commit say which agent the conversation belongs to, if that changes with it."""
+        recorded, swapped = self.conversation.agent, self.swapped_agent is not None
+        name = self.resources.agent.name
+        if recorded and recorded.name == name and recorded.swapped == swapped:
+            return
+        if self.conversation.parent or type(batch.events[0]) is ev.ConversationLinked:
+            if recorded is None:
+                batch.assign(ev.Assignment(self.agent.name))
+        elif self.fit is Fit.OURS or (self.fit is Fit.NEEDS_SWAP and not self.conversation.current):
+            batch.assign(ev.Assignment(name, swapped))
 
     def emit(self, delta: ev.Delta) -> None:
         self.publisher.publish_delta(delta)
@@ -293,7 +294,8 @@ class Session:
         """Act on events that have just been folded, whichever host appended them."""
         conversation, waiters = self.conversation, self.delivery.waiters
         self.publisher.publish(events)
-        self.watch_deadline()
+        if conversation.visit:
+            self.watch_deadline()
         for event in events:
             if type(event) is ev.TurnEnded:
                 self._on_outcome(event.message_id)

@@ -4,7 +4,6 @@ import asyncio
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
 
 from agent_fsm.core.errors import UnknownConversationError
@@ -53,7 +52,7 @@ class Subscription(Generic[T]):
 
     async def __anext__(self) -> T:
         if not self._taken:
-            if self._buffer and self._loop.is_current():
+            if self._buffer and self._loop.is_on_its_thread():
                 return await self._next()
             await self._loop.run(self._take, start=not self.is_ended)
         return self._taken.pop(0)
@@ -78,9 +77,9 @@ class Subscription(Generic[T]):
 
     def _pop(self) -> tuple[str, Event]:
         id, event, pieces = self._buffer.popleft()
-        return id, (
-            replace(event, text="".join(pieces)) if pieces and isinstance(event, Delta) else event
-        )
+        if pieces and isinstance(event, Delta):
+            event = type(event)("".join(pieces), event.attempt, message_id=event.message_id)
+        return id, event
 
     async def _fill(self) -> None:
         while not self._buffer:
@@ -126,10 +125,9 @@ class Subscription(Generic[T]):
         self._keep(id, events)
 
     def _keep(self, id: str, events: Sequence[Event]) -> None:
-        wants = self._wants
-        self._buffer.extend(
-            [(id, event, None) for event in events if wants is None or wants(event)]
-        )
+        for event in events:
+            if self._wants is None or self._wants(event):
+                self._buffer.append((id, event, None))
 
     def read_from_store(self, id: str, first: int, last: int) -> None:
         self._behind[id] = range(self._behind[id].start if id in self._behind else first, last + 1)
@@ -200,17 +198,16 @@ class Feed:
             self._readers.append(weakref.ref(subscription))
 
     def readers(self) -> list[Subscription[Any]]:
-        if not self._readers:
-            return []
-        alive = (ref() for ref in self._readers)
+        alive = [ref() for ref in self._readers]
         readers = [reader for reader in alive if reader is not None and not reader.is_ended]
         if len(readers) < len(self._readers):
             self._readers = [weakref.ref(reader) for reader in readers]
         return readers
 
     def publish(self, id: str, events: Sequence[Event]) -> None:
-        for reader in self.readers():
-            reader.push(id, events)
+        if self._readers:
+            for reader in self.readers():
+                reader.push(id, events)
 
     def publish_delta(self, id: str, delta: Delta) -> None:
         for ref in self._readers:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError
-from agent_fsm.core.visit import replaces_deadline
+from agent_fsm.core.visit import DEADLINE_EVENTS, replaces_deadline
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,21 +29,25 @@ class ConversationInfo:
 INFO_FIELDS = tuple(field.name for field in fields(ConversationInfo))
 
 
+_INDEXED = {*DEADLINE_EVENTS, ev.WorkflowStarted, ev.StateRenamed, ev.ConversationLinked}
+
+
 def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
     """The fields of a ConversationInfo that an append sets."""
     changes: dict[str, Any] = {"seq": events[-1].seq, "updated": events[-1].time}
     for event in events:
         if event.agent is not None:
             changes["agent"] = event.agent.name
+        if type(event) not in _INDEXED:
+            continue
         if replaces_deadline(event):
             changes["deadline"] = event.at if isinstance(event, ev.DeadlineSet) else None
-        match event:
-            case ev.StateChanged():
-                changes["state" if event.chart == "lifecycle" else "workflow_state"] = event.target
-            case ev.WorkflowStarted() | ev.StateRenamed():
-                changes["workflow_state"] = event.state
-            case ev.ConversationLinked() | ev.JournalCopied():
-                changes["parent"] = event.parent
+        if type(event) is ev.StateChanged:
+            changes["state" if event.chart == "lifecycle" else "workflow_state"] = event.target
+        elif isinstance(event, (ev.WorkflowStarted, ev.StateRenamed)):
+            changes["workflow_state"] = event.state
+        elif isinstance(event, (ev.ConversationLinked, ev.JournalCopied)):
+            changes["parent"] = event.parent
     return changes
 
 
@@ -63,7 +67,7 @@ class Query:
             raise InputError(f"states is a list: write states=[{self.states!r}].")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Notice:
     """A conversation's journal now ends at `seq`, which is 0 if it was deleted."""
 

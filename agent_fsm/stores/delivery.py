@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+from agent_fsm.loop_thread import running_loop
 from agent_fsm.stores.base import Listener, Notice
 from agent_fsm.stores.per_process import ProcessKey, this_process
 
@@ -36,18 +37,11 @@ def _resolve_here(outcomes: Iterable[Outcome]) -> None:
 
 def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
     """Call now if this thread is running that loop, and otherwise soon."""
-    if loop is _running_loop():
+    if loop is running_loop():
         callback()
         return
     with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
         loop.call_soon_threadsafe(callback)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -85,21 +79,23 @@ class Listeners:
         return remove
 
     def notify(self, notices: Sequence[Notice | None]) -> None:
-        for watch in self._current():
-            _call_on(watch.loop, partial(self._deliver, watch, notices))
+        here = running_loop()
+        for watch in list(self._watches):
+            if watch.loop is here:
+                self._deliver(watch, notices)
+            elif self._is_live(watch):
+                _call_on(watch.loop, partial(self._deliver, watch, notices))
 
     def __len__(self) -> int:
-        return len(self._current()) if self._watches else 0
+        return sum(map(self._is_live, list(self._watches)))
 
     def _deliver(self, watch: _Watch, notices: Sequence[Notice | None]) -> None:
         for notice in notices:
             if watch in self._watches:
                 watch.listener(notice)
 
-    def _current(self) -> list[_Watch]:
-        """Drop the watches of closed loops and of a parent process, and return the rest."""
-        process = this_process()
-        for watch in list(self._watches):
-            if watch.process != process or watch.loop.is_closed():
-                self._watches.pop(watch, None)
-        return list(self._watches)
+    def _is_live(self, watch: _Watch) -> bool:
+        """The watch of a closed loop or of a parent process is dropped."""
+        if watch.process != this_process() or watch.loop.is_closed():
+            self._watches.pop(watch, None)
+        return watch in self._watches

@@ -19,12 +19,13 @@ _lock = fork_safe_lock()
 class MemoryStore:
     """Keeps journals in a dictionary. It is what a machine or a host uses unless it is given a store."""
 
-    __slots__ = ("_by_agent", "_children", "_hosts", "_infos", "_journals", "_listeners")
+    __slots__ = ("_by_agent", "_children", "_done", "_hosts", "_infos", "_journals", "_listeners")
 
     def __init__(self) -> None:
         self._journals: dict[str, list[Event]] = {}
         self._infos: dict[str, ConversationInfo] = {}
         self._listeners = Listeners()
+        self._done: asyncio.Future[None] | None = None
         self._hosts: dict[str, ProcessKey] = {}
         self._children: dict[str, set[str]] = {}
         self._by_agent: dict[str, set[str]] | None = None
@@ -32,25 +33,26 @@ class MemoryStore:
 
     def add(self, id: str, events: Sequence[Event]) -> None:
         """`append`, with no event loop."""
+        changes = info_changes(events)
         with _lock:
             length = len(self._journals.get(id, ()))
             if length != events[0].seq - 1:
                 raise ConflictError(f"Conversation {id!r} ends at event {length}, not {events[0].seq - 1}.")
             self._journals.setdefault(id, []).extend(events)
-            parent = info_changes(events).get("parent") if length == 0 else None
-            if parent:
-                self._children.setdefault(parent, set()).add(id)
+            if length == 0 and changes.get("parent"):
+                self._children.setdefault(changes["parent"], set()).add(id)
             if self._by_agent is not None:
                 _index_agents(self._by_agent, id, events)
-        if self._listeners:
-            self._notify(Notice(id, events[-1].seq, info_changes(events).get("deadline")))
+        self._listeners.notify([Notice(id, events[-1].seq, changes.get("deadline"))])
 
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
         self.add(id, events)
         # A finished future lets the turn go on without a trip round the event loop.
-        done = asyncio.get_running_loop().create_future()
-        done.set_result(None)
-        return done
+        if self._done is None:
+            done = asyncio.get_running_loop().create_future()
+            done.set_result(None)
+            self._done = done
+        return self._done
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[Event]:
         return self._journals.get(id, [])[after : None if limit is None else after + limit]
@@ -75,7 +77,7 @@ class MemoryStore:
             self._infos.pop(id, None)
             for ids in (self._by_agent or {}).values():
                 ids.discard(id)
-        self._notify(Notice(id, 0))
+        self._listeners.notify([Notice(id, 0)])
         return True
 
     async def watch(self, listener: Listener) -> Callable[[], None]:
@@ -89,9 +91,6 @@ class MemoryStore:
 
     async def aclose(self) -> None:
         pass
-
-    def _notify(self, notice: Notice) -> None:
-        self._listeners.notify([notice])
 
     def _candidates(self, query: Query) -> Iterable[str]:
         """The ids that may match, from the narrowest index."""

@@ -7,7 +7,7 @@ from agent_fsm.agents.context import Context, Scope
 from agent_fsm.agents.tools import tool
 from agent_fsm.core import events as ev
 from agent_fsm.core import steps
-from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.batch import Batch
 from agent_fsm.core.errors import AgentError, CallbackError, Failure, LimitError, ToolError
 from agent_fsm.core.messages import well_formed
 from agent_fsm.turn import user_code
@@ -36,9 +36,9 @@ async def fail_action(run: Run, kind: ev.Action, error: AgentError) -> None:
     if kind == "on_exit":  # Its state has been left, and the next state is not to blame.
         raise error
 
-    def fail(conversation: Conversation, now: float) -> list[ev.Event]:
+    def fail(batch: Batch) -> list[ev.Event]:
         failed = ev.ActionFinished(kind, error=Failure.of(error), message_id=run.turn.id)
-        return [failed, *steps.failure_move(conversation, run.agent.workflow, now, error)]
+        return [failed, *steps.failure_move(batch, run.agent.workflow, error)]
 
     await run.begin(fail)
 

@@ -1,7 +1,7 @@
 """Running the tool calls that have been cleared, in order, and some at once if that is allowed."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,6 +59,7 @@ async def run_calls(run: Run, cleared: Sequence[Cleared]) -> list[ev.ApprovalReq
 
     calls = iter(cleared)
     if lanes > 1:
+        run.commit_lock = asyncio.Lock()
         async with asyncio.TaskGroup() as group:
             for _ in range(lanes):
                 group.create_task(lane_beside_others(calls))
@@ -72,7 +73,7 @@ async def run_calls(run: Run, cleared: Sequence[Cleared]) -> list[ev.ApprovalReq
 async def _run_call(run: Run, item: Cleared) -> list[ev.ApprovalRequested]:
     call, turn_id, clock = item.call, run.turn.id, run.session.clock
     start = ev.ToolStarted(call.id, call.name, call.arguments, message_id=turn_id)
-    await run.begin(lambda *_: [start])
+    await run.begin(lambda _: [start])
 
     scope = run.scope(call.id)
     started = clock.now()
@@ -91,15 +92,15 @@ async def _run_call(run: Run, item: Cleared) -> list[ev.ApprovalRequested]:
     return []
 
 
-async def _invoke(run: Run, item: Cleared, scope: Scope) -> Any:
+def _invoke(run: Run, item: Cleared, scope: Scope) -> Awaitable[Any]:
     tool, arguments = item.tool, item.arguments
     if isinstance(tool.function, Subagent):
         child = partial(run_child, run, tool.function.agent, item.call.id, arguments["task"])
-        return await within_timeout(run, tool.timeout, user_code.call(run.session, child))
+        return within_timeout(run, tool.timeout, user_code.call(run.session, child))
     if tool.signature.context_parameter:
         arguments = {**arguments, tool.signature.context_parameter: Context(scope)}
     bound = partial(tool.function, **arguments)
-    return await invoke(run, tool, bound, partial(_record_when_late, run, item))
+    return invoke(run, tool, bound, partial(_record_when_late, run, item))
 
 
 class _Finish:

@@ -9,7 +9,6 @@ from typing import assert_never
 from agent_fsm.core import decisions, lifecycle, steps
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
-from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
     AgentError,
     CallbackError,
@@ -18,6 +17,7 @@ from agent_fsm.core.errors import (
     TurnCancelledError,
     UnknownConversationError,
 )
+from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import well_formed
 from agent_fsm.core.workflow.position import GuardError
 from agent_fsm.log import log
@@ -124,7 +124,9 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
             try:
                 await call_model(run)
             except ModelError as error:
-                await run.begin(partial(_failure_move, run, error))
+                await run.begin(
+                    partial(steps.failure_move, workflow=run.agent.workflow, error=error)
+                )
         case steps.RunTools():
             await run_tools(run, step.calls)
         case steps.RunAction():
@@ -140,9 +142,8 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
         case steps.Wait():
             with run.interruptible():
                 await run.session.clock.sleep_until(step.until)
-            await run.begin(
-                lambda now, _: lifecycle.fire(now.state, "retry", message_id=run.turn.id)
-            )
+            retry = lifecycle.fire(AgentState.ERROR, "retry", message_id=run.turn.id)
+            await run.begin(lambda _: retry)
         case steps.End():
             await _end_early(run, step)
         case steps.Move() | steps.Append() | None:  # `_plan` has committed all that there was.
@@ -150,12 +151,6 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
                 await asyncio.sleep(0)
         case _:
             assert_never(step)
-
-
-def _failure_move(
-    run: Run, error: AgentError, conversation: Conversation, now: float
-) -> list[ev.Event]:
-    return steps.failure_move(conversation, run.agent.workflow, now, error)
 
 
 async def _admit(run: Run, message: ev.MessageAccepted) -> None:
@@ -167,7 +162,7 @@ async def _admit(run: Run, message: ev.MessageAccepted) -> None:
     except (CallbackError, TurnCancelledError) as error:
         event = decisions.outcome(id, error)
     # It may have been withdrawn while the hooks ran.
-    await run.begin(lambda now, _: [event] if id in now.queue.steering else [])
+    await run.begin(lambda batch: [event] if id in batch.conversation.queue.steering else [])
 
 
 async def _end_early(run: Run, step: steps.End) -> None:

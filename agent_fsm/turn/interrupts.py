@@ -48,11 +48,9 @@ class Interruptible:
         self._group.discard(self)
         if self._next:
             self._next.cancel()
+        if not self._cancels:
+            return
         for _cancel in range(self._cancels):
             self._task.uncancel()
-        if (
-            self._cancels
-            and kind is asyncio.CancelledError
-            and self._task.cancelling() <= self._before
-        ):
+        if kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
             raise Interrupted from None

@@ -21,15 +21,15 @@ class TimedOutError(Exception):
     """The tool's timeout passed. A TimeoutError could have come from inside the tool."""
 
 
-async def invoke(
+def invoke(
     run: Run,
     tool: Tool[..., Any],
     bound: Callable[[], Any],
     on_abandoned: OnAbandoned = asyncio.Task.cancel,
-) -> Any:
+) -> Awaitable[Any]:
     """Call a tool's function, whose arguments are already bound."""
     function = bound if tool.is_async else partial(_in_thread, bound, on_abandoned)
-    return await within_timeout(run, tool.timeout, user_code.call(run.session, function))
+    return within_timeout(run, tool.timeout, user_code.call(run.session, function))
 
 
 async def within_timeout(run: Run, seconds: float | None, work: Awaitable[Any]) -> Any:

@@ -19,7 +19,7 @@ from agent_fsm.core.errors import (
     ModelError,
     OutputError,
 )
-from agent_fsm.core.messages import AssistantMessage, well_formed
+from agent_fsm.core.messages import AssistantMessage, ToolCall, well_formed
 from agent_fsm.core.workflow.data import describe
 from agent_fsm.core.workflow.position import Position
 from agent_fsm.ids import new_call_id
@@ -176,9 +176,8 @@ def _with_ids(run: Run, message: AssistantMessage) -> AssistantMessage:
         is_fresh = (
             call.server_id and call.server_id not in used_before and call.server_id not in used_here
         )
-        calls.append(
-            replace(call, id=new_call_id(), server_id=call.server_id if is_fresh else None)
-        )
+        server_id = call.server_id if is_fresh else None
+        calls.append(ToolCall(call.name, call.arguments, new_call_id(), server_id, call.echo))
         used_here.add(call.server_id)
     return replace(message, tool_calls=tuple(calls))
 

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Awaitable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from agent_fsm.turn import user_code
 from agent_fsm.turn.invocation import TimedOutError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Report:
     """How a call went. An agent that is used as a tool may report calls that need approval instead."""
 
@@ -47,6 +46,7 @@ def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     # The tool has had its effect, so an awkward value must not make it a failure.
-    with suppress(Exception):
+    try:
         return to_json(value, fallback=str).decode()
-    return reprlib.repr(value)
+    except Exception:
+        return reprlib.repr(value)

@@ -14,7 +14,6 @@ from agent_fsm.agents.context import Context, Scope
 from agent_fsm.agents.hooks import Cancel, Deny, Hooks
 from agent_fsm.agents.roles import Toolset
 from agent_fsm.core.batch import Batch, Decide
-from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, CallbackError, LimitError, TurnCancelledError
 from agent_fsm.core.events import Event
 from agent_fsm.core.turn import Turn
@@ -45,8 +44,9 @@ class Run:
         self.partial_text = ""
         self.error: AgentError | None = None
         """The error that ended the turn, with its cause, which the journal does not keep."""
-        self._unsaved: list[Decide] = []
-        self._committing = asyncio.Lock()
+        self._unsaved: list[Sequence[Event] | Decide] = []
+        self.commit_lock: asyncio.Lock | None = None
+        """Set once calls run side by side. They take turns to commit, also while one is retried."""
         self._waits: set[Interruptible] = set()
         self._time_limit_error: LimitError | None = None
 
@@ -85,6 +85,10 @@ class Run:
         for block in self._waits:
             block.interrupt()
 
+    def interrupt_if_stopped(self) -> None:
+        if self._waits and (self.turn.cancel_reason is not None or not self.owns_turn):
+            self.interrupt()
+
     def time_out(self) -> None:
         seconds = self.agent.limits.seconds
         self._time_limit_error = LimitError(f"The turn reached its limit of {seconds} seconds.")
@@ -94,7 +98,7 @@ class Run:
 
     def record(self, *events: Event) -> None:
         """Note what has happened. It goes into the next commit, whatever else does."""
-        self._unsaved.append(lambda _: events)
+        self._unsaved.append(events)
 
     def record_decision(self, decide: Decide) -> None:
         """The same, for events that depend on the conversation as it is at that commit."""
@@ -109,13 +113,19 @@ class Run:
         def fenced(batch: Batch) -> tuple[T, int]:
             if not self.owns_turn:
                 raise FencedError
-            for decide in self._unsaved:
-                batch.decide(decide)
+            for entry in self._unsaved:
+                batch.add(entry(batch.conversation) if callable(entry) else entry)
             return build(batch), len(self._unsaved) if batch.events else 0
 
-        async with self._committing:  # Concurrent calls take turns, also while one is retried.
+        lock = self.commit_lock
+        if lock:
+            await lock.acquire()
+        try:
             result, saved = await self.session.commit(fenced)
             del self._unsaved[:saved]
+        finally:
+            if lock:
+                lock.release()
         return result
 
     async def save(self) -> None:
@@ -123,12 +133,12 @@ class Run:
         if self._unsaved:
             await self.commit(lambda _: None)
 
-    async def begin(self, decide: Callable[[Conversation, float], Sequence[Event]]) -> None:
-        """Commit what is about to happen, given the time, unless the turn has been told to stop."""
+    async def begin(self, decide: Callable[[Batch], Sequence[Event]]) -> None:
+        """Commit what is about to happen, unless the turn has been told to stop."""
 
         def build(batch: Batch) -> None:
             self.raise_if_stopped()
-            batch.add(decide(batch.conversation, batch.now))
+            batch.add(decide(batch))
 
         await self.commit(build)
 
@@ -148,8 +158,8 @@ class Run:
 
     def hooks(self, name: str) -> list[Callable[..., Any]]:
         """The hooks for a point of the turn: the agent's, then the message's."""
-        functions = [getattr(hooks, name) for hooks in self.role.hooks + self.message_hooks]
-        return [function for function in functions if function]
+        every = self.role.hooks + self.message_hooks
+        return [getattr(hooks, name) for hooks in every if getattr(hooks, name)] if every else []
 
     def end_hooks(self) -> list[Callable[..., Any]]:
         """The `turn_end` hooks, as functions of the reply."""

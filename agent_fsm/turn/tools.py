@@ -12,7 +12,6 @@ from agent_fsm.agents.roles import Toolset
 from agent_fsm.core import decisions, lifecycle
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
-from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import IllegalTransitionError, InputError
 from agent_fsm.core.messages import ToolCall, ToolResult
 from agent_fsm.core.progress import may_start
@@ -82,7 +81,7 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> Cleared | ev.Approval |
         return decisions.refusal(call, f"There is no tool '{call.name}' here. Tools: {offered}.")
 
     note = ""
-    decision = state.decision(call.id)
+    decision = state.decision(call.id) if state.decisions else None
     if decision and not decision.approved:
         return decisions.refusal(
             call, f"Not run: approval was denied. {decision.reason or ''}".strip()
@@ -107,15 +106,10 @@ async def _vet(run: Run, tools: Toolset, state: Call) -> Cleared | ev.Approval |
     if not state.is_running:  # A call that is resumed has been through these already.
         if denial := await run.call_hooks("before_tool", call, call.id):
             return decisions.refusal(call, f"Not run: {denial.reason}")
-        if decision is None and await _needs_approval(run, tool.needs_approval, arguments):
+        rule = tool.needs_approval if decision is None else False
+        if await run.call("needs_approval", rule, arguments) if callable(rule) else rule:
             return ev.Approval(call.id, call.name, _shown(given, arguments))
     return Cleared(call, tool, arguments, note)
-
-
-async def _needs_approval(run: Run, setting: object, arguments: dict[str, Any]) -> bool:
-    return bool(
-        await run.call("needs_approval", setting, arguments) if callable(setting) else setting
-    )
 
 
 def _shown(given: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -137,12 +131,11 @@ def _move(
     run: Run,
     calls: Sequence[ToolCall],
     denials: Sequence[Deny | None],
-    conversation: Conversation,
-    now: float,
+    batch: Batch,
 ) -> list[ev.Event]:
     """Answer the calls that ask for moves. The first that is legal is made, after all their results."""
     assert run.agent.workflow, "only a workflow has triggers"
-    position = Position(run.agent.workflow, conversation)
+    position = Position(run.agent.workflow, batch.conversation)
     results: list[ToolResult] = []
     move: list[ev.Event] = []
     for call, denial in zip(calls, denials, strict=True):
@@ -152,7 +145,7 @@ def _move(
             if denial:
                 raise IllegalTransitionError(denial.reason)
             transition = position.choose(call.name, "model")
-            move = position.move(transition, now, parse_payload(transition, call.arguments))
+            move = position.move(transition, batch.now, parse_payload(transition, call.arguments))
         except (IllegalTransitionError, InputError) as error:
             results.append(decisions.refusal(call, f"Refused. {error}"))
         else:
