@@ -2,6 +2,7 @@
 
 from agent_fsm import errors, events
 from agent_fsm.agents.agent import Agent, Limits
+from agent_fsm.agents.content import File, Image
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.goals import goal
 from agent_fsm.agents.hooks import Cancel, Deny, Hooks
@@ -9,6 +10,7 @@ from agent_fsm.agents.memory import Summary, Window
 from agent_fsm.agents.reply import Reply
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.tools import tool
+from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import (
     AgentError,
     BusyError,
@@ -21,7 +23,7 @@ from agent_fsm.core.errors import (
     TransientModelError,
     TurnCancelledError,
 )
-from agent_fsm.core.events import Approval, Event, ReasoningDelta, StateChanged, Status, TextDelta
+from agent_fsm.core.events import Approval, Event, ProgressDelta, ReasoningDelta, StateChanged, Status, TextDelta
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
 from agent_fsm.core.workflow.definition import Workflow
@@ -47,6 +49,7 @@ __all__ = [
     "Approval",
     "Archive",
     "AssistantMessage",
+    "Attachment",
     "BusyError",
     "Cancel",
     "ChartError",
@@ -54,8 +57,10 @@ __all__ = [
     "Context",
     "Deny",
     "Event",
+    "File",
     "Hooks",
     "IllegalTransitionError",
+    "Image",
     "LimitError",
     "Limits",
     "MemoryStore",
@@ -66,6 +71,7 @@ __all__ = [
     "OpenAIChat",
     "OpenAIResponses",
     "PostgresStore",
+    "ProgressDelta",
     "Query",
     "QueueFullError",
     "ReasoningDelta",

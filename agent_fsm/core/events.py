@@ -3,10 +3,12 @@
 The class and field names are the stored format: see `stores/codec.py` before changing one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
+from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolResult, Usage
 from agent_fsm.core.patches import Patch
@@ -107,6 +109,7 @@ class MessageAccepted(Event):
     text: str | None = None
     images: tuple[str, ...] | None = field(default=None, repr=False)
     metadata: dict[str, Any] | None = None
+    files: tuple[Attachment, ...] | None = field(default=None, repr=False, kw_only=True)
     when_busy: WhenBusy | None = None
     overrides: Overrides | None = None
     move: MoveRequest | None = None
@@ -370,6 +373,24 @@ class TextDelta(Delta):
 @dataclass(frozen=True, slots=True)
 class ReasoningDelta(Delta):
     """A piece of the model's reasoning."""
+
+
+@dataclass(frozen=True, slots=True)
+class ProgressDelta(Delta):
+    """A whole line from `context.progress`. It is no part of the reply, and is never merged."""
+
+    call_id: str = ""
+    """The tool call that it is about. It is empty for an action or a hook."""
+
+
+def attachments_of(event: Event) -> Sequence[Attachment]:
+    if type(event) is MessageAccepted:
+        return event.files or ()
+    if type(event) is ToolFinished or type(event) is ToolFinishedLate:
+        return event.result.files
+    if type(event) is HistoryImported:
+        return [file for each in event.messages if each.role != "assistant" for file in each.files]
+    return ()
 
 
 def stamp(event: Event, seq: int, time: float, *, continues: bool = False) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeGuard
 
+from agent_fsm.core.attachments import Attachment
+
 
 def well_formed(text: str) -> str:
     """Spell out lone surrogates, which no store or server accepts, as escapes."""
@@ -41,6 +43,10 @@ class UserMessage(_Message):
     text: str
     images: tuple[str, ...] = field(default=(), repr=False)
     """An http, https or data URL for each image."""
+    files: tuple[Attachment, ...] = field(default=(), repr=False)
+    """Images and documents that are stored with the conversation."""
+    withheld: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """True if a hook or a filter did not pass it, so that no model is shown it."""
     role: Literal["user"] = field(default="user", repr=False, kw_only=True)
 
 
@@ -56,6 +62,8 @@ class AssistantMessage(_Message):
     origin: str | None = field(default=None, repr=False)
     """The server that wrote it. Server ids and echo fields are replayed only there."""
     echo: dict[str, Any] | None = field(default=None, repr=False)
+    withheld: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """True if a hook did not pass it, so that no model is shown it or its calls."""
     role: Literal["assistant"] = field(default="assistant", repr=False, kw_only=True)
 
     @property
@@ -72,6 +80,10 @@ class ToolResult(_Message):
     name: str
     text: str
     is_error: bool = False
+    images: tuple[str, ...] = field(default=(), repr=False)
+    files: tuple[Attachment, ...] = field(default=(), repr=False)
+    withheld: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """True if a hook did not pass it, so that a model is told only that the tool ran."""
     role: Literal["tool"] = field(default="tool", repr=False, kw_only=True)
 
 

@@ -16,6 +16,8 @@ class ModelSettings:
     reasoning_effort: str | None = None
     extra_body: Mapping[str, Any] | None = None
     """More top-level fields for the request, as the server spells them."""
+    tool_choice: str | None = None
+    """One of "auto", "none", "required" or a tool's name. The last two hold for a turn's first model call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +27,19 @@ class Schema:
     name: str
     description: str
     json_schema: Mapping[str, Any]
+    strict: bool = False
+    """It keeps to the subset that servers can enforce, so they may be asked to."""
     wire: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
     """Serialised forms by wire format, so that a schema is serialised once."""
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What the model sees in one step. `messages` is valid only until the call returns."""
+    """What the model sees in one step. `messages` is valid only until the call returns.
+
+    A model gets each stored image as a data URL in `images`, each text file inside its message's
+    text, and in `files` only PDFs, with their `data`.
+    """
 
     instructions: str
     messages: Sequence[Message]

@@ -2,8 +2,7 @@
 
 import base64
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, TypeVar, cast, get_args
 
@@ -14,17 +13,11 @@ from agent_fsm.agents.tools import Tool
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError, StoreError
 from agent_fsm.core.messages import (
-    AssistantMessage,
-    Message,
-    ToolCall,
-    ToolResult,
-    UserMessage,
     is_storable_name,
     well_formed,
 )
-from agent_fsm.core.transcript import history_fault
 from agent_fsm.core.workflow.data import describe, read_back
-from agent_fsm.ids import new_call_id, new_id
+from agent_fsm.ids import new_id
 from agent_fsm.stores import codec
 from agent_fsm.turn import user_code
 
@@ -120,10 +113,10 @@ def build_message(
         overrides=_overrides(options) if options else None,
         holder=holder,
     )
-    return _as_read_back(message, "The message's options") if message.overrides else message
+    return as_read_back(message, "The message's options") if message.overrides else message
 
 
-def _as_read_back(event: E, what: str) -> E:
+def as_read_back(event: E, what: str) -> E:
     """An event as a store will return it. One that can't be read would close its conversation for good."""
     try:
         (read,) = codec.decode([codec.encode(event)], what)
@@ -188,52 +181,3 @@ def _image_url(image: Image) -> str:
     ) is None:
         raise InputError(f"{name} is not a PNG, JPEG, GIF or WebP file.")
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
-
-
-def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.Event:
-    """Take our own messages, or Chat Completions dictionaries. Calls get ids that every server accepts."""
-    messages: list[Message] = []
-    names: dict[str, str] = {}
-    for index, item in enumerate(given):
-        try:
-            message = item if isinstance(item, Message) else _from_chat(item, names)
-            messages.append(replace(message, text=well_formed(message.text)))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"Message {index} of the history can't be read: {error!r}.") from error
-        if message.role == "assistant":
-            names = {call.id: call.name for call in message.tool_calls}
-    if fault := history_fault(messages):
-        raise InputError(f"The history is not valid: {fault}.")
-    ids: list[str] = []
-    for index, message in enumerate(messages):
-        if message.role == "assistant" and message.tool_calls:
-            calls = tuple(replace(call, id=new_call_id()) for call in message.tool_calls)
-            messages[index], ids = (
-                replace(message, tool_calls=calls),
-                [call.id for call in reversed(calls)],
-            )
-        elif message.role == "tool":
-            messages[index] = replace(message, call_id=ids.pop())
-    return _as_read_back(ev.HistoryImported(tuple(messages)), "The history")
-
-
-def _from_chat(item: Mapping[str, Any], names: Mapping[str, str]) -> Message:
-    content = item.get("content") or ""
-    parts: Any = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    text = "".join(part["text"] for part in parts if part["type"] != "image_url")
-    match item["role"]:
-        case "user":
-            return UserMessage(
-                text,
-                tuple(part["image_url"]["url"] for part in parts if part["type"] == "image_url"),
-            )
-        case "assistant":
-            calls = [(call["function"], call["id"]) for call in item.get("tool_calls") or ()]
-            return AssistantMessage(
-                text, tuple(ToolCall(f["name"], well_formed(f["arguments"]), id) for f, id in calls)
-            )
-        case "tool":
-            return ToolResult(item["tool_call_id"], names.get(item["tool_call_id"], ""), text)
-    raise ValueError(
-        f"the role is {item['role']!r}, not user, assistant or tool; give instructions to the Agent"
-    )

@@ -26,6 +26,7 @@ from agent_fsm.ids import new_id
 from agent_fsm.runtime import closing, inputs
 from agent_fsm.runtime.assignment import Fit
 from agent_fsm.runtime.delivery import Sender
+from agent_fsm.runtime.history import build_history
 from agent_fsm.runtime.inputs import MessageOptions
 from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.registry import Registry
@@ -64,7 +65,7 @@ class ChatAgentStateMachine(Generic[Output]):
         self._attach(self._own_registry.session(new_id()))
         if history:
             batch = Batch(self._conversation, clock.now())
-            batch.add([inputs.build_history(history)])
+            batch.add([build_history(history)])
             store.add(self.id, batch.events)
             self._conversation.apply(batch.events[0])
 
@@ -123,7 +124,7 @@ class ChatAgentStateMachine(Generic[Output]):
     @on_host_loop
     async def import_history(self, history: Iterable[Message | Mapping[str, Any]]) -> None:
         """Begin a new stored conversation with an existing history."""
-        imported = inputs.build_history(history)
+        imported = build_history(history)
 
         def if_empty(conversation: Conversation) -> list[ev.Event]:
             if conversation.seq:
