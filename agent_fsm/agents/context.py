@@ -1,6 +1,6 @@
 """What a tool, a hook or a state's code is told about the turn that it runs in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic, cast
@@ -33,6 +33,7 @@ class Scope:
     origin: Event
     """With `call_id`, what the idempotency key is made from."""
     call_id: str
+    progress: Callable[[str, str], None]
     draft: Draft | None = None
     """The call's copy of the workflow's data, made when it first asks."""
 
@@ -115,3 +116,7 @@ class Context(Generic[Deps, Data]):
         state, text = self._scope.conversation.answer
         shape = self._scope.output_type(state)
         return shape.parse_answer(text) if shape else None
+
+    def progress(self, text: str) -> None:
+        """Tell live subscribers how the work is going. It is not stored, and no model sees it."""
+        self._scope.progress(self._scope.call_id, str(text))

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.reply import Reply
@@ -25,22 +25,30 @@ class Deny:
     reason: str
 
 
-Verdict: TypeAlias = Cancel | Deny | Awaitable[Cancel | Deny | None] | None
+T = TypeVar("T")
+
+Verdict: TypeAlias = T | Cancel | Deny | Awaitable[T | Cancel | Deny | None] | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Hooks:
-    """Functions, sync or async, that a turn calls and waits for. One that raises fails the turn."""
+    """Functions, sync or async, that a turn calls and waits for.
 
-    turn_start: Callable[[Context, str], Verdict] | None = None
-    """Gets the message's text."""
-    before_model: Callable[[Context, Request], Verdict] | None = None
-    after_model: Callable[[Context, AssistantMessage], Verdict] | None = None
-    before_tool: Callable[[Context, ToolCall], Verdict] | None = None
+    Each returns None, Cancel, Deny, or a changed copy of the request, answer, call or result that
+    it was given. One that raises, or returns anything else, fails the turn.
+    """
+
+    turn_start: Callable[[Context, str], Verdict[None]] | None = None
+    """Gets the message's text. No model sees a message that it did not pass."""
+    before_model: Callable[[Context, Request], Verdict[Request]] | None = None
+    after_model: Callable[[Context, AssistantMessage], Verdict[AssistantMessage]] | None = None
+    before_tool: Callable[[Context, ToolCall], Verdict[ToolCall]] | None = None
     """Has been called for every call of a step before the first of them starts."""
-    after_tool: Callable[[Context, ToolResult], Verdict] | None = None
+    after_tool: Callable[[Context, ToolResult], Verdict[ToolResult]] | None = None
     turn_end: Callable[[Context, Reply[Any]], object] | None = None
     """Gets the outcome, whatever it is. It is too late to change, so an error here is only logged."""
+    hold_answer: bool = False
+    """Stream and store nothing of a reply until `after_model` has passed it."""
 
 
 def as_hooks(hooks: Hooks | Sequence[Hooks]) -> tuple[Hooks, ...]:

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.events import ContextTrimmed
-from agent_fsm.core.messages import Message
+from agent_fsm.core.messages import Message, has_attachments
 from agent_fsm.core.transcript import Transcript
 from agent_fsm.models.base import Model
 
 _IMAGE_TOKENS = 1000
+_PAGE_BYTES = 100_000
 _EXCERPT = 500
 
 
@@ -54,9 +56,16 @@ def estimate_tokens(messages: Iterable[Message]) -> int:
             size += sum(
                 len(call.name) + len(call.arguments.encode()) for call in message.tool_calls
             )
-        elif message.role == "user":
-            size += 4 * _IMAGE_TOKENS * len(message.images)
+        elif message.images or message.files:
+            size += 4 * _IMAGE_TOKENS * len(message.images) + sum(map(_size_in_view, message.files))
     return size // 4
+
+
+def _size_in_view(file: Attachment) -> int:
+    """How many bytes of text would cost as much. A PDF's pages are guessed from its size."""
+    if file.media_type.startswith("text/"):
+        return file.size
+    return 4 * _IMAGE_TOKENS * (1 if file.is_image else 1 + file.size // _PAGE_BYTES)
 
 
 def recall(
@@ -70,18 +79,18 @@ def recall(
         trim.exchanges if trim else transcript.floors.get(model, 0),
         transcript.summarised if summary else 0,
     )
-    if not (first or window or transcript.abridged or transcript.hidden):
+    if not (first or window or transcript.abridged or transcript.has_withheld):
         return transcript.messages, 0
     if window and window.turns is not None:
         first = max(first, current - window.turns)
-    shown = [transcript.exchange(current)]
+    shown = [transcript.shown(current)]
     room = (
         None
         if window is None or window.tokens is None
         else window.tokens - estimate_tokens(shown[0])
     )
     for index in range(current - 1, first - 1, -1):
-        exchange = () if index in transcript.hidden else transcript.exchange(index)
+        exchange = transcript.shown(index)
         if window and not window.old_tools:
             exchange = [
                 m
@@ -99,13 +108,12 @@ def recall(
 
 def _excerpt(message: Message) -> Message:
     """Enough of an exchange that could not be sent whole to show what was asked and what was done."""
-    if message.role == "user" and message.images:
-        message = replace(message, images=())
-    return (
-        replace(message, text=clip(message.text, _EXCERPT))
-        if len(message.text) > _EXCERPT
-        else message
-    )
+    text = clip(message.text, _EXCERPT)
+    if has_attachments(message):
+        return replace(
+            message, text=f"{text}\n[Its attachments are left out.]", images=(), files=()
+        )
+    return message if text is message.text else replace(message, text=text)
 
 
 def clip(text: str, limit: int | None) -> str:

@@ -23,6 +23,8 @@ class Attachment(_Stored):
     name: str = ""
     data: bytes | None = field(default=None, repr=False, compare=False)
     """The bytes, until a store has taken them."""
+    urls_before: int | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """For an image, how many of its message's images that are URLs come before it."""
 
     @classmethod
     def of(cls, data: bytes, media_type: str, name: str = "") -> Self:

@@ -30,6 +30,7 @@ class Outcome:
     """The turn that it started or joined. A message that was withdrawn has none."""
     usage: Usage = NO_USAGE
     answers: tuple[Answer, ...] = ()
+    overrides: ev.Overrides | None = None
 
 
 @dataclass(slots=True)
@@ -180,6 +181,8 @@ class Conversation:
             request=message.move,
         )
         self._receive(self.turn, message, opens=True)
+        if event.checks:
+            self.turn.expect_check()
 
     def _joined(self, event: ev.MessageJoined) -> None:
         assert self.turn, "only a turn can be joined"
@@ -189,7 +192,8 @@ class Conversation:
     def _receive(self, turn: Turn, message: ev.MessageAccepted, *, opens: bool) -> None:
         if message.text is None:
             return
-        turn.receive(UserMessage(message.text, message.images or ()), self.transcript, opens=opens)
+        said = UserMessage(message.text, message.images or (), message.files or ())
+        turn.receive(said, self.transcript, opens=opens)
         if self.visit:
             self.visit.receive_message()
 
@@ -236,6 +240,7 @@ class Conversation:
             return
         outcome.turn = turn.id
         outcome.start = turn.start
+        outcome.overrides = turn.message.overrides
         outcome.usage = turn.spent.usage
         outcome.answers = tuple(turn.answers)
         if id != turn.id:

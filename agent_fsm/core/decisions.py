@@ -110,12 +110,19 @@ def deny_pending(conversation: Conversation, reason: str) -> list[ev.Event]:
     return decide(conversation, denials)
 
 
-def take(conversation: Conversation, message_id: str, owner: str, *, alone: bool) -> list[ev.Event]:
+def take(
+    conversation: Conversation,
+    message_id: str,
+    owner: str,
+    *,
+    alone: bool = False,
+    checks: bool = False,
+) -> list[ev.Event]:
     """Become the owner of a message's turn, new or unfinished."""
     if conversation.turn:
-        return [ev.TurnResumed(owner, alone or None, message_id=message_id)]
+        return [ev.TurnResumed(owner, alone or None, checks or None, message_id=message_id)]
     dequeue = lifecycle.fire(conversation.state, "dequeue", message_id=message_id)
-    return [*dequeue, ev.TurnStarted(owner, message_id=message_id)]
+    return [*dequeue, ev.TurnStarted(owner, checks or None, message_id=message_id)]
 
 
 def outcome(message_id: str, error: AgentError | None) -> ev.TurnEnded:

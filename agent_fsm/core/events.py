@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import Failure
-from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolResult, Usage
+from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolCall, ToolResult, Usage
 from agent_fsm.core.patches import Patch
 
 WhenBusy: TypeAlias = Literal["queue", "steer", "interrupt", "reject"]
@@ -36,6 +36,11 @@ class Overrides:
     tool_concurrency: int | None = None
     redo: bool | None = None
     """Run an action again although its outcome is unknown."""
+    model: str | None = None
+    """A model that was given by name. One that was given as an object stays with the `holder`."""
+    output_type: str | None = None
+    """The name of the message's output type, which itself stays with the `holder`."""
+    settings: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +181,8 @@ class TurnStarted(Event):
     """A process took the next message. Its `seq` is the epoch that fences any earlier owner."""
 
     owner: str
+    checks: bool | None = None
+    """True if it has `turn_start` hooks, so that the message is withheld unless it passes them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +192,12 @@ class TurnResumed(Event):
     owner: str
     alone: bool | None = None
     """True if its host resumes no other crashed turn beside it, so that one more crash can be blamed on it."""
+    checks: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class MessageChecked(Event):
+    """The `turn_start` hooks passed the turn's message."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,6 +306,8 @@ class ApprovalRequested(Event):
 
     approval: Approval
     call_id: str
+    changed_call: ToolCall | None = None
+    """The call that is to be approved, if a hook changed the model's."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,6 +90,10 @@ class ToolResult(_Message):
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
 
 
+def has_attachments(message: Message) -> TypeGuard[UserMessage | ToolResult]:
+    return message.role != "assistant" and bool(message.images or message.files)
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """Tokens that servers reported. A count that none reported is None, not zero."""

@@ -12,7 +12,14 @@ from agent_fsm.core.errors import (
     ModelError,
     TurnCancelledError,
 )
-from agent_fsm.core.messages import NO_USAGE, ToolCall, ToolResult, Usage, UserMessage
+from agent_fsm.core.messages import (
+    NO_USAGE,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserMessage,
+    has_attachments,
+)
 from agent_fsm.core.progress import Progress
 from agent_fsm.core.transcript import Transcript
 
@@ -31,6 +38,8 @@ class Call:
     requests: tuple[ev.Approval, ...] = ()
     """Its own request for approval, or those of the agent that it called."""
     decisions: tuple[ev.ApprovalDecided, ...] = ()
+    changed_call: ToolCall | None = None
+    """What was put up for approval, if a hook had changed the call."""
 
     @property
     def is_running(self) -> bool:
@@ -91,6 +100,14 @@ class Lease(NamedTuple):
     alone: bool = False
 
 
+class Check(Enum):
+    """Where a turn's message stands with the `turn_start` hooks."""
+
+    NONE = auto()
+    PENDING = auto()
+    PASSED = auto()
+
+
 class Unanswered(Enum):
     """What the model, or a state's code, has yet to answer."""
 
@@ -133,6 +150,7 @@ class Turn:
     """The current step's calls. They stay here until the last has its result."""
     joined: tuple[str, ...] = ()
     """The steering messages that share its outcome."""
+    check: Check = Check.NONE
     unanswered: Unanswered | None = None
     answers: list[Answer] = field(default_factory=list)
     """In a workflow, each answer so far."""
@@ -184,17 +202,24 @@ class Turn:
         if request and (request.trigger == move.trigger or request.visit is not None):
             self.request = None
 
+    def expect_check(self) -> None:
+        if self.check is Check.NONE and self.spent.steps == 0 and self.message.text is not None:
+            self.check = Check.PENDING
+
     def mark_if_unfit(self, error: Failure, transcript: Transcript) -> None:
-        """Hide or shorten a failed exchange that would make every later request fail too."""
+        """Withhold or shorten what a failed turn added, if no later request may or can have it."""
         last = len(transcript.starts) - 1
         got_no_reply = self.spent.steps == 0 and transcript.starts[-1] == self.start
         stopped_by_hook = error.kind == TurnCancelledError.__name__ and self.cancel_reason is None
         filtered = error.kind == ContentFilterError.__name__
         overflowed = error.kind == ContextOverflowError.__name__
-        has_images = any(each.role == "user" and each.images for each in transcript.exchange(last))
-        if got_no_reply and (stopped_by_hook or filtered):
-            transcript.hidden.add(last)
-        elif overflowed or (has_images and error.kind == ModelError.__name__):
+        has_content = any(map(has_attachments, transcript.exchange(last)))
+        if self.check is Check.PENDING:
+            transcript.withhold(self.start)
+        elif got_no_reply and (stopped_by_hook or filtered):
+            for index in range(self.start, len(transcript.messages)):
+                transcript.withhold(index)
+        elif overflowed or (has_content and error.kind == ModelError.__name__):
             transcript.abridged.add(last)
 
     def apply(self, event: ev.Event, transcript: Transcript) -> None:
@@ -203,10 +228,7 @@ class Turn:
             case ev.ModelResponded():
                 self._responded(event, transcript)
             case ev.ToolStarted():
-                call = self.calls[event.call_id]
-                self.calls[event.call_id] = Call(
-                    call.call, Progress.RUNNING, None, call.requests, call.decisions
-                )
+                self._tool_started(event)
             case ev.ToolFinished():
                 self._tool_finished(event.result, transcript)
             case ev.ModelFailed():
@@ -221,7 +243,12 @@ class Turn:
                 self.spent.corrections = self.spent.corrections + 1 if event.correction else 0
             case ev.ApprovalRequested():
                 call = self.calls[event.call_id]
-                self.calls[event.call_id] = replace(call, requests=(*call.requests, event.approval))
+                requests = (*call.requests, event.approval)
+                self.calls[event.call_id] = replace(
+                    call, requests=requests, changed_call=event.changed_call
+                )
+            case ev.MessageChecked():
+                self.check = Check.PASSED
             case ev.TurnResumed():
                 self._resumed(event)
             case ev.ApprovalDecided():
@@ -243,6 +270,16 @@ class Turn:
         transcript.add(message)
         self.calls = {call.id: Call(call) for call in message.tool_calls}
 
+    def _tool_started(self, event: ev.ToolStarted) -> None:
+        state = self.calls[event.call_id]
+        call = state.call
+        if (call.name, call.arguments) != (
+            event.name,
+            event.arguments,
+        ):  # A repeat must be the same.
+            call = replace(call, name=event.name, arguments=event.arguments)
+        self.calls[call.id] = Call(call, Progress.RUNNING, None, state.requests, state.decisions)
+
     def _tool_finished(self, result: ToolResult, transcript: Transcript) -> None:
         call = self.calls[result.call_id]
         self.calls[result.call_id] = Call(call.call, call.progress, result)
@@ -251,7 +288,9 @@ class Turn:
         for other in reversed(self.calls.values()):
             if other.result is None:
                 return
-        transcript.messages += [call.result for call in self.calls.values() if call.result]
+        for call in self.calls.values():
+            if call.result:
+                transcript.add(call.result)
         self.calls = {}
 
     def _failed(self, event: ev.ModelFailed) -> None:
@@ -271,6 +310,8 @@ class Turn:
             self.attempts.made += 1  # The dead owner's deltas must not run into the new owner's.
         self.spent.since += event.time - self.spent.until
         self.lease = Lease(event.owner, event.seq, bool(event.alone))
+        if event.checks:
+            self.expect_check()
 
     def _decided(self, event: ev.ApprovalDecided) -> None:
         for id, call in self.calls.items():

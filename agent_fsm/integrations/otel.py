@@ -8,13 +8,11 @@ from urllib.parse import urlsplit
 
 from pydantic_core import to_json
 
-from agent_fsm.agents.memory import clip
 from agent_fsm.core import events as ev
-from agent_fsm.core.messages import Message, ToolCall, Usage, well_formed
+from agent_fsm.core.messages import Message, ToolCall, ToolResult, Usage
 from agent_fsm.extras import needs_extra
 from agent_fsm.models.base import Completion, Model, Request
 from agent_fsm.turn import tracing
-from agent_fsm.turn.results import Report
 from agent_fsm.turn.run import Run
 
 with needs_extra("otel"):
@@ -88,7 +86,7 @@ class _Spans(tracing.Tracer):
                 )
             return completion
 
-    async def tool(self, run: Run, call: ToolCall, work: Awaitable[Report]) -> Report:
+    async def tool(self, run: Run, call: ToolCall, work: Awaitable[ToolResult | None]) -> ToolResult | None:
         attributes = {
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.type": "function",
@@ -96,13 +94,12 @@ class _Spans(tracing.Tracer):
             "gen_ai.tool.call.arguments": call.arguments if self._content else None,
         }
         with self._span(run, "execute_tool", call.name, attributes) as span:
-            report = await work
-            text = well_formed(clip(report.text, run.agent.limits.result_chars)) if self._content else ""
-            if report.is_error:
-                self._fail(span, "ToolError", text)
-            elif self._content and not report.approvals:
-                span.set_attribute("gen_ai.tool.call.result", text)
-            return report
+            result = await work
+            if result and result.is_error:
+                self._fail(span, "ToolError", result.text)
+            elif result and self._content:
+                span.set_attribute("gen_ai.tool.call.result", result.text)
+            return result
 
     @contextmanager
     def _span(

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from agent_fsm.agents.agent import Agent
-from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.hooks import Cancel, Deny
+from agent_fsm.agents.overrides import LiveOptions
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, StoreError, UnknownConversationError
@@ -29,7 +30,9 @@ class Sender:
     """What belongs to a message that was sent from this process, and is not in the journal."""
 
     context: contextvars.Context
-    hooks: tuple[Hooks, ...] = ()
+    live: LiveOptions | None = None
+    is_resend: bool = False
+    """The message had been accepted before, so it is not this sender's to withdraw."""
     error: AgentError | None = None
     agent: Agent[Any] | None = None
     """The agent that answered, which may since have been swapped."""
@@ -62,8 +65,8 @@ class Delivery:
         return list(self._tasks.values())
 
     @property
-    def holds_hooks(self) -> bool:
-        return any(sender.hooks for sender in self.senders.values())
+    def holds_live_options(self) -> bool:
+        return any(sender.live for sender in self.senders.values())
 
     def is_delivering(self, message_id: str) -> bool:
         """Whether a message's outcome is still on its way to the hooks and the callback."""
@@ -106,7 +109,9 @@ class Delivery:
         callbacks = [self.callback] if self.callback and reply.text and not reply.error else []
         for listener in [*hooks, *callbacks]:
             try:
-                await user_code.call(session, listener, reply)
+                verdict = await user_code.call(session, listener, reply)
+                if verdict is not reply and isinstance(verdict, Cancel | Deny | Reply):
+                    raise TypeError("The turn has ended, so what this returned can't be applied.")
             except Exception as error:
                 user_code.log_failure("A turn_end hook or the response callback", error)
 

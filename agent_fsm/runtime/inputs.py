@@ -1,14 +1,15 @@
 """From what a caller passes to what the journal takes. Whatever can't be stored is refused here."""
 
-import base64
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, TypeVar, cast, get_args
+from dataclasses import fields
+from typing import Any, TypedDict, TypeVar, cast, get_args
 
 from pydantic_core import ValidationError, to_json
 
-from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.content import File, Image, Source, as_content, split
+from agent_fsm.agents.hooks import Hooks, as_hooks
+from agent_fsm.agents.overrides import LiveOptions
+from agent_fsm.agents.roles import output_shape
 from agent_fsm.agents.tools import Tool
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError, StoreError
@@ -18,25 +19,29 @@ from agent_fsm.core.messages import (
 )
 from agent_fsm.core.workflow.data import describe, read_back
 from agent_fsm.ids import new_id
+from agent_fsm.models.base import Model, ModelSettings
+from agent_fsm.models.providers import resolve_model
 from agent_fsm.stores import codec
 from agent_fsm.turn import user_code
 
 E = TypeVar("E", bound=ev.Event)
-Image: TypeAlias = str | os.PathLike[str] | bytes
 
 MAX_MESSAGE_CHARS = 16 * 2**20
-MAX_IMAGE_BYTES = 20 * 2**20
 MAX_JSON_BYTES = 2**20
 MAX_ID_CHARS = 512
-
-_IMAGE_TYPES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"WEBP": "webp"}
 
 
 class MessageOptions(TypedDict, total=False):
     """What may be said with one message."""
 
-    images: Sequence[Image]
-    """Paths, bytes, or http, https and data URLs."""
+    files: Sequence[Image | File | Source]
+    """Images, PDFs and text files: as such, or as paths, bytes or data URLs."""
+    images: Sequence[Image | Source]
+    """The same, for images alone. They may also be http and https URLs."""
+    model: Model | str
+    output_type: Any
+    settings: ModelSettings
+    """Those that are set replace the agent's."""
     instructions: str
     """In place of the agent's."""
     tools: bool
@@ -92,7 +97,8 @@ def build_message(
         raise InputError(
             f"The message has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARS:,}."
         )
-    if (not text or text.isspace()) and not options.get("images"):
+    has_content = options.get("images") or options.get("files")
+    if (not text or text.isspace()) and not has_content:
         raise InputError("The message is empty.")
     if unknown := options.keys() - MessageOptions.__optional_keys__:
         raise InputError(
@@ -101,19 +107,18 @@ def build_message(
     when_busy = options.get("when_busy") or when_busy
     if when_busy is not None and when_busy not in get_args(ev.WhenBusy):
         raise InputError(f"when_busy must be one of {get_args(ev.WhenBusy)}, not {when_busy!r}.")
-    images, metadata = options.get("images"), options.get("metadata")
-    if not isinstance(images, list | tuple | None):
-        raise InputError("images is a list: write images=[...] even for one.")
-    message = ev.MessageAccepted(
+    metadata = options.get("metadata")
+    images, files = split(_content(options)) if has_content else ((), ())
+    return ev.MessageAccepted(
         message_id=id,
         text=well_formed(text),
-        images=tuple(map(_image_url, images)) if images else None,
+        images=images or None,
+        files=files or None,
         metadata=as_json(metadata, "metadata") if metadata else None,
         when_busy=None if when_busy == "queue" else when_busy,
         overrides=_overrides(options) if options else None,
         holder=holder,
     )
-    return as_read_back(message, "The message's options") if message.overrides else message
 
 
 def as_read_back(event: E, what: str) -> E:
@@ -139,9 +144,22 @@ def check_arguments(tool: Tool[..., Any] | None, arguments: dict[str, Any]) -> N
         raise InputError(str(user_code.blame("Validating the arguments", error))) from error
 
 
+def live_options(options: MessageOptions) -> LiveOptions | None:
+    """Those of a message's options that can't be stored, if it has any."""
+    hooks, model, kind = options.get("hooks"), options.get("model"), options.get("output_type")
+    if not hooks and kind is None and isinstance(model, str | None):
+        return None
+    return LiveOptions(
+        as_hooks(hooks or ()),
+        None if isinstance(model, str | None) else resolve_model(model),
+        output_shape(kind),
+    )
+
+
 def _overrides(options: MessageOptions) -> ev.Overrides | None:
     instructions, tools = options.get("instructions"), options.get("tools")
-    counts = options.get("max_steps"), options.get("tool_concurrency")
+    max_steps, concurrency = options.get("max_steps"), options.get("tool_concurrency")
+    model, kind = options.get("model"), options.get("output_type")
     if not isinstance(instructions, str | None) or len(instructions or "") > MAX_MESSAGE_CHARS:
         raise InputError(
             f"A message's instructions must be text of at most {MAX_MESSAGE_CHARS:,} characters."
@@ -150,34 +168,38 @@ def _overrides(options: MessageOptions) -> ev.Overrides | None:
         raise InputError(
             "A message's tools option is True or False. To change the tools, change the agent."
         )
-    if any(count is not None and (type(count) is not int or count < 1) for count in counts):
-        raise InputError("max_steps and tool_concurrency must be whole numbers of at least 1.")
+    for count in (max_steps, concurrency):
+        if count is not None and (type(count) is not int or count < 1):
+            raise InputError("max_steps and tool_concurrency must be whole numbers of at least 1.")
     overrides = ev.Overrides(
-        instructions and well_formed(instructions), False if tools is False else None, *counts
+        instructions=instructions and well_formed(instructions),
+        tools=False if tools is False else None,
+        max_steps=max_steps,
+        tool_concurrency=concurrency,
+        model=model if isinstance(model, str) else None,
+        output_type=None if kind is None else getattr(kind, "__name__", "answer"),
+        settings=_settings(options.get("settings")),
     )
-    return None if overrides == ev.Overrides() else overrides
+    if overrides == ev.Overrides():
+        return None
+    checked = as_read_back(ev.MessageAccepted(overrides=overrides, message_id=""), "The options")
+    return checked.overrides
 
 
-def _image_url(image: Image) -> str:
-    if isinstance(image, str) and image[:8].lower().startswith(("http://", "https://", "data:")):
-        if len(image) > MAX_IMAGE_BYTES * 4 // 3 + 100:
-            raise InputError(f"An image is larger than the limit of {MAX_IMAGE_BYTES:,} bytes.")
-        return well_formed(image)
-    name = "The image"
-    if not isinstance(image, bytes):
-        name = f"The image {str(image)[:200]!r}"
-        try:
-            with Path(image).expanduser().open("rb") as file:
-                image = file.read(MAX_IMAGE_BYTES + 1)
-        except (OSError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{name} can't be read: {getattr(error, 'strerror', error)}."
-            ) from error
-    if len(image) > MAX_IMAGE_BYTES:
-        raise InputError(f"{name} is larger than the limit of {MAX_IMAGE_BYTES:,} bytes.")
-    head = image[8:12] if image.startswith(b"RIFF") else image[:4]
-    if (
-        kind := next((kind for magic, kind in _IMAGE_TYPES.items() if head.startswith(magic)), None)
-    ) is None:
-        raise InputError(f"{name} is not a PNG, JPEG, GIF or WebP file.")
-    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
+def _settings(settings: ModelSettings | None) -> dict[str, Any] | None:
+    if settings is None:
+        return None
+    if not isinstance(settings, ModelSettings):
+        raise InputError(f"settings must be a ModelSettings, not a {type(settings).__name__}.")
+    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    given = {name: value for name, value in values.items() if value is not None}
+    return as_json(given, "settings") or None
+
+
+def _content(options: MessageOptions) -> list[Image | File]:
+    images, files = options.get("images") or (), options.get("files") or ()
+    for name, given in (("images", images), ("files", files)):
+        if not isinstance(given, list | tuple):
+            raise InputError(f"{name} is a list: write {name}=[...] even for one.")
+    pictures = [image if isinstance(image, Image) else Image(image) for image in images]
+    return [*pictures, *map(as_content, files)]

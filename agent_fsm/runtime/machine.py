@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from agent_fsm.agents.agent import Agent, check_agent
-from agent_fsm.agents.hooks import as_hooks
+from agent_fsm.agents.overrides import named_model
 from agent_fsm.agents.reply import Reply
 from agent_fsm.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.core import decisions
@@ -110,16 +110,21 @@ class ChatAgentStateMachine(Generic[Output]):
         id = inputs.message_id(options.get("message_id"))
         return TurnStream(self._session, id, partial(self._send, id, text, options))
 
-    async def _send(self, id: str, text: str, options: MessageOptions) -> Sender | None:
+    async def _send(self, id: str, text: str, options: MessageOptions) -> Sender:
         session = self._session
-        hooks = as_hooks(options["hooks"]) if options.get("hooks") else ()
-        if hooks and session.is_dispatched:
-            raise InputError("A message's hooks can't travel to a worker. Give them to the Agent.")
-        holder = await session.resources.ownership.name() if hooks else None
+        live = inputs.live_options(options) if options else None
+        if live and session.is_dispatched:
+            raise InputError(
+                "A message's hooks, output type or model object can't travel to a worker. "
+                "Give them to the Agent. A model may be given by name."
+            )
+        if isinstance(model := options.get("model"), str):
+            named_model(self.agent.roles, model)  # A name that is wrong is refused now.
+        holder = await session.resources.ownership.name() if live else None
         has_workflow = self.agent.workflow and session.fit is Fit.OURS
         when_busy = self._position().state.when_busy if has_workflow else None
         message = inputs.build_message(id, text, options, when_busy=when_busy, holder=holder)
-        return await session.send(message, hooks, self._check_workflow_takes_input)
+        return await session.send(message, live, self._check_workflow_takes_input)
 
     @on_host_loop
     async def import_history(self, history: Iterable[Message | Mapping[str, Any]]) -> None:

@@ -27,6 +27,7 @@ from agent_fsm.runtime.loop import HostTask
 from agent_fsm.runtime.resources import Resources
 from agent_fsm.turn import tracing
 from agent_fsm.turn.executor import execute
+from agent_fsm.turn.hooks import needs_check
 from agent_fsm.turn.interrupts import Interrupted, Interruptible
 from agent_fsm.turn.ports import TurnSession
 from agent_fsm.turn.run import Run
@@ -140,8 +141,8 @@ class Scheduler:
             self._start(job, partial(self._may_take, job))
             return
         if (
-            not delivery.holds_hooks
-        ):  # Only this host can go on with a paused message that has hooks.
+            not delivery.holds_live_options
+        ):  # Only this host can go on with a paused message that has them.
             self.state = Scheduling.PASSIVE
         delivery.waiters.wake(None)
 
@@ -206,18 +207,25 @@ class Scheduler:
         session = self._session
         alone = self._permit.holds_all_of(session.resources.admission.quarantine)
 
+        sender = session.delivery.senders.get(job.message_id)
+        live = sender.live if sender else None
+
         def take(batch: Batch) -> int | None:
             """Return the new lease's epoch."""
             if self._due() != job:
                 return None
-            batch.add(decisions.take(batch.conversation, job.message_id, owner, alone=alone))
+            checks = needs_check(session.agent, batch.conversation, live)
+            batch.add(
+                decisions.take(
+                    batch.conversation, job.message_id, owner, alone=alone, checks=checks
+                )
+            )
             return batch.events[-1].seq
 
         epoch = await session.commit(take)
         turn = session.conversation.turn
         if turn and turn.lease and turn.lease.epoch == epoch:
-            sender = session.delivery.senders.get(job.message_id)
-            self.run = run = Run(session, turn, sender.hooks if sender else ())
+            self.run = run = Run(session, turn, live)
             await tracing.tracer.turn(run, execute(run))
 
     def _finished(self, task: asyncio.Task[None]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import anyio
 
 from agent_fsm.agents.agent import Agent
-from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.overrides import LiveOptions, output_types
 from agent_fsm.agents.reply import Reply, reply_to
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
@@ -79,12 +79,12 @@ class Session:
     async def send(
         self,
         message: ev.MessageAccepted,
-        hooks: tuple[Hooks, ...] = (),
+        live: LiveOptions | None = None,
         check: Callable[[], object] = lambda: None,
-    ) -> Sender | None:
-        """Have a message accepted, unless `check` raises. Return None if it had been accepted before."""
+    ) -> Sender:
+        """Have a message accepted, unless `check` raises."""
         id, senders = message.message_id, self.delivery.senders
-        sender = Sender(contextvars.copy_context(), hooks)
+        sender = Sender(contextvars.copy_context(), live)
 
         def accept(conversation: Conversation) -> list[ev.Event]:
             self.refuse_if_closing()
@@ -96,7 +96,9 @@ class Session:
             return events
 
         try:
-            return sender if await self.append_input(accept) else None
+            if await self.append_input(accept):
+                return sender
+            return Sender(sender.context, live, is_resend=True)
         except asyncio.CancelledError:
             if (
                 senders.get(id) is sender
@@ -111,7 +113,7 @@ class Session:
         finally:
             if senders.get(id) is sender and not self.conversation.knows(id):
                 del senders[id]
-            if hooks:
+            if live:
                 self.update_pin()
 
     async def append_input(self, decide: Decide) -> bool:
@@ -229,6 +231,9 @@ class Session:
         self.publisher.publish_delta(delta)
         self.resources.store.relay(self.id, self.conversation.seq, delta)
 
+    def call_soon(self, function: Callable[[], None]) -> None:
+        self.resources.loop.call_soon(function)
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self.resources.loop.spawn(work)
 
@@ -286,7 +291,10 @@ class Session:
         """`sender` has the original error, and the agent that answered, if this host ran the turn."""
         agent = (sender and sender.agent) or self.agent
         error = sender.error if sender else None
-        return reply_to(message_id, self.conversation, agent.roles.output_type, error)
+        outcome = self.conversation.outcomes.get(message_id)
+        overrides = outcome.overrides if outcome else None
+        types = output_types(agent.roles, overrides, sender.live if sender else None)
+        return reply_to(message_id, self.conversation, types, error)
 
     # Following the journal.
 
@@ -313,7 +321,7 @@ class Session:
         sender = known_sender or Sender(contextvars.Context())
         if run:
             sender.error, sender.agent = run.error, run.agent
-        if sender.hooks:
+        if sender.live:
             self.update_pin()
         # The host that ends a turn delivers it. A dispatcher's workers have no callbacks, so there
         # each host delivers to its own.
@@ -343,7 +351,7 @@ class Session:
         """Stay in memory for as long as anything is here that the journal could not bring back."""
         is_swapped = self.swapped_agent is not None and self.conversation.parent is None
         if not self.is_closed and (
-            is_swapped or self.delivery.callback or self.delivery.holds_hooks
+            is_swapped or self.delivery.callback or self.delivery.holds_live_options
         ):
             self.resources.pinned.add(self)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from agent_fsm.core.errors import UnknownConversationError
-from agent_fsm.core.events import Delta, Event
+from agent_fsm.core.events import Delta, Event, ProgressDelta
 from agent_fsm.runtime.loop import HostLoop
 from agent_fsm.runtime.waiters import resolve
 from agent_fsm.stores.base import Store
@@ -144,6 +144,11 @@ class Subscription(Generic[T]):
         buffer = self._buffer
         attempt = delta.message_id, delta.attempt
         if self._missed.get(id) == attempt or (self._wants and not self._wants(delta)):
+            return
+        if type(delta) is ProgressDelta:  # A line that is skipped leaves no hole in the answer.
+            if id not in self._behind and len(buffer) < _BUFFERED // 2:
+                buffer.append((id, delta, None))
+                self._wake()
             return
         if id in self._behind:
             self._missed[id] = attempt

@@ -54,12 +54,12 @@ async def wait_for_reply(session: Session, message_id: str, sender: Sender | Non
     return reply
 
 
-async def wait_or_withdraw(session: Session, message_id: str, sender: Sender | None) -> Reply[Any]:
+async def wait_or_withdraw(session: Session, message_id: str, sender: Sender) -> Reply[Any]:
     """The same, for a caller whose own cancellation cancels the message, unless it only resent it."""
     try:
         return await wait_for_reply(session, message_id, sender)
     except asyncio.CancelledError:
-        if sender:
+        if not sender.is_resend:
             await session.withdraw(message_id, "The sender was cancelled.")
         raise
 
@@ -79,7 +79,7 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
     """
 
     def __init__(
-        self, session: Session, message_id: str, send: Callable[[], Awaitable[Sender | None]]
+        self, session: Session, message_id: str, send: Callable[[], Awaitable[Sender]]
     ) -> None:
         resources = session.resources
         super().__init__(resources.store, resources.loop, _about({message_id}), deltas=True)
@@ -113,7 +113,7 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
     @on_host_loop
     async def __aexit__(self, *_: object) -> None:
         self.end()
-        if self._reply is None and self._sender:
+        if self._reply is None and self._sender and not self._sender.is_resend:
             await self._session.withdraw(self._message_id, "The sender stopped reading the stream.")
 
     async def _next(self) -> ev.Event:
@@ -126,7 +126,7 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
             self._reply = await wait_for_reply(self._session, self._message_id, self._sender)
             raise
         event = self._buffer[0][1]
-        if type(event) is ev.ModelResponded:
+        if type(event) is ev.ModelResponded and not event.message.withheld:
             # Deltas may have been skipped, or left in another process. The reader still gets it all.
             had, text = "".join(self._text), event.message.text
             if len(text) > len(had) and text.startswith(had):

@@ -1,22 +1,26 @@
 """Running the tool calls that have been cleared, in order, and some at once if that is allowed."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator, Sequence
+import inspect
+from collections.abc import AsyncIterable, Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from agent_fsm.agents.agent import Subagent
+from agent_fsm.agents.content import split
 from agent_fsm.agents.context import Context, Scope
-from agent_fsm.agents.memory import clip
+from agent_fsm.agents.results import Rendered, render, render_async
 from agent_fsm.agents.tools import Tool
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import InputError
-from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
+from agent_fsm.core.messages import ToolCall, ToolResult, Usage, well_formed
+from agent_fsm.core.transcript import withheld_result
 from agent_fsm.turn import tracing, user_code
 from agent_fsm.turn.children import run_child
+from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.invocation import invoke, within_timeout
 from agent_fsm.turn.results import Report, report_of
@@ -71,74 +75,121 @@ async def run_calls(run: Run, cleared: Sequence[Cleared]) -> list[ev.ApprovalReq
 
 
 async def _run_call(run: Run, item: Cleared) -> list[ev.ApprovalRequested]:
-    call, turn_id, clock = item.call, run.turn.id, run.session.clock
+    call, turn_id = item.call, run.turn.id
     start = ev.ToolStarted(call.id, call.name, call.arguments, message_id=turn_id)
     await run.begin(lambda _: [start])
 
-    scope = run.scope(call.id)
-    started = clock.now()
-    running = report_of(call, _invoke(run, item, scope), item.tool.timeout)
-    report = await tracing.tracer.tool(run, call, running)
-    if report.approvals:
+    finish = _Finish(run.scope(call.id))
+    try:
+        await tracing.tracer.tool(run, call, _call_and_check(run, item, finish))
+    finally:
+        if finish.result:
+            run.record_decision(finish.events)
+    return [ev.ApprovalRequested(each, call.id, message_id=turn_id) for each in finish.approvals]
+
+
+@dataclass(slots=True)
+class _Finish:
+    """How a call ended. Whether its writes can be kept is known only at the commit."""
+
+    scope: Scope
+    result: ToolResult | None = None
+    has_succeeded: bool = False
+    """The tool did, whatever a hook has made of its result."""
+    seconds: float | None = None
+    usage: Usage | None = None
+    approvals: Sequence[ev.Approval] = ()
+
+    def merge(self, conversation: Conversation) -> list[ev.Event]:
+        """The call's writes. If they are refused, its result says so."""
+        if not (self.result and self.has_succeeded):
+            return []
+        try:
+            return self.scope.changes(conversation)
+        except Exception as error:  # A validator of the data may raise anything.
+            blamed = user_code.blame(f"Saving what tool '{self.result.name}' wrote", error)
+            cause = error if isinstance(error, InputError) else blamed
+            text = f"The tool ran, but its write was refused, so it was not saved. {cause}"
+            self.result = ToolResult(self.result.call_id, self.result.name, well_formed(text), True)
+            self.has_succeeded = False
+            return []
+
+    def events(self, conversation: Conversation) -> list[ev.Event]:
+        changes = self.merge(conversation)
+        assert self.result, "a call that is paused has not finished"
+        turn_id = self.scope.turn.id
         return [
-            ev.ApprovalRequested(each, call.id, message_id=turn_id) for each in report.approvals
+            *changes,
+            ev.ToolFinished(self.result, self.seconds, self.usage, message_id=turn_id),
         ]
 
-    finish = _Finish(run, item, scope, report, seconds=round(clock.now() - started, 4))
-    run.record_decision(finish.events)
+
+async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> ToolResult | None:
+    """Call the tool, and pass its result through the hooks before anything can store or show it."""
+    started, limit = run.session.clock.now(), run.agent.limits.result_chars
+    report = await report_of(item.call, _invoke(run, item, finish.scope), limit, item.tool.timeout)
+    if report.approvals:
+        finish.approvals = report.approvals
+        return None
+    finish.result = _result(item, report)
+    finish.has_succeeded = not report.is_error
+    finish.seconds = round(run.session.clock.now() - started, 4)
+    finish.usage = report.usage
     if run.hooks("after_tool"):
-        await run.save()
-        await run.call_hooks("after_tool", finish.result, call.id)
-    return []
+        finish.merge(run.conversation)
+        unchecked, finish.result = finish.result, withheld_result(finish.result)
+        finish.result = await apply_hooks(run, "after_tool", unchecked, item.call.id)
+    return finish.result
 
 
 def _invoke(run: Run, item: Cleared, scope: Scope) -> Awaitable[Any]:
-    tool, arguments = item.tool, item.arguments
+    """Call a tool, and consume what it returns in the same thread and under the same timeout."""
+    tool, arguments, limit = item.tool, item.arguments, run.agent.limits.result_chars
     if isinstance(tool.function, Subagent):
         child = partial(run_child, run, tool.function.agent, item.call.id, arguments["task"])
         return within_timeout(run, tool.timeout, user_code.call(run.session, child))
     if tool.signature.context_parameter:
         arguments = {**arguments, tool.signature.context_parameter: Context(scope)}
-    bound = partial(tool.function, **arguments)
-    return invoke(run, tool, bound, partial(_record_when_late, run, item))
+
+    async def call_async() -> Rendered:
+        return await _render_on_loop(tool.function(**arguments), limit)
+
+    def call_sync() -> Rendered | Awaitable[Rendered]:
+        value = tool.function(**arguments)
+        if inspect.isawaitable(value) or isinstance(value, AsyncIterable):
+            return _render_on_loop(value, limit)
+        return render(value, limit)
+
+    on_abandoned = partial(_record_when_late, run, item)
+    return invoke(run, tool, call_async if tool.is_async else call_sync, on_abandoned)
 
 
-class _Finish:
-    """A call that has returned. Whether its writes can be kept is known only at the commit."""
-
-    def __init__(
-        self, run: Run, item: Cleared, scope: Scope, report: Report, seconds: float
-    ) -> None:
-        self._to_result = partial(_result, run, item)
-        self._scope = scope
-        self._report = report
-        self._seconds = seconds
-        self.result = self._to_result(report)
-
-    def events(self, conversation: Conversation) -> list[ev.Event]:
-        changes: list[ev.Event] = []
-        if not self.result.is_error:
-            try:
-                changes = self._scope.changes(conversation)
-            except Exception as error:  # A validator of the data may raise anything.
-                blamed = user_code.blame(f"Saving what tool '{self.result.name}' wrote", error)
-                cause = error if isinstance(error, InputError) else blamed
-                text = f"The tool ran, but its write was refused, so it was not saved. {cause}"
-                self.result = self._to_result(Report(text, is_error=True))
-        usage, turn_id = self._report.usage, self._scope.turn.id
-        return [*changes, ev.ToolFinished(self.result, self._seconds, usage, message_id=turn_id)]
+async def _render_on_loop(value: object, limit: int | None) -> Rendered:
+    return await render_async(await value if inspect.isawaitable(value) else value, limit)
 
 
-def _result(run: Run, item: Cleared, report: Report) -> ToolResult:
-    text = item.note + clip(report.text, run.agent.limits.result_chars)
-    return ToolResult(item.call.id, item.call.name, well_formed(text), report.is_error)
+def _result(item: Cleared, report: Report) -> ToolResult:
+    call, text = item.call, well_formed(item.note + report.text)
+    images, files = split(report.content) if report.content else ((), ())
+    return ToolResult(call.id, call.name, text, report.is_error, images, files)
 
 
 def _record_when_late(run: Run, item: Cleared, thread: asyncio.Task[Any]) -> None:
     """Wait for the thread of a call that was given up, and record its late result."""
 
+    async def returned() -> Rendered:
+        value = await thread
+        if inspect.iscoroutine(value):  # The rest of the work was given up too.
+            value.close()
+            return Rendered("")
+        return cast(Rendered, value)
+
     async def record() -> None:
-        result = _result(run, item, await report_of(item.call, thread))
+        result = _result(
+            item, await report_of(item.call, returned(), run.agent.limits.result_chars)
+        )
+        if run.hooks("after_tool"):  # It is too late to call them.
+            result = withheld_result(result)
         late = ev.ToolFinishedLate(result, message_id=run.turn.id)
         await run.session.commit(partial(Batch.add, events=[late]))
 

@@ -8,12 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from agent_fsm.agents.agent import Agent, Subagent
+from agent_fsm.agents.memory import clip
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, ToolError
 from agent_fsm.core.messages import ToolResult
+from agent_fsm.core.transcript import withheld_result
 from agent_fsm.turn import user_code
 from agent_fsm.turn.ports import Child
 from agent_fsm.turn.results import Report
@@ -39,7 +41,9 @@ async def run_child(run: Run, agent: Agent[Any], call_id: str, task: str) -> Rep
     if call.decisions:
         await child.append_input(pass_on_decisions)
     await child.wait_for_reply(call_id)
-    return _report(child.reply(call_id))
+    report = _report(child.reply(call_id))
+    report.text = clip(report.text, run.agent.limits.result_chars)
+    return report
 
 
 async def cancel_children(run: Run, reason: str) -> None:
@@ -57,7 +61,10 @@ async def cancel_children(run: Run, reason: str) -> None:
         except AgentError as error:
             user_code.log_failure(f"Cancelling the agent behind tool '{call.name}'", error)
             continue
-        result = ToolResult(call.id, call.name, report.text, report.is_error)
+        text = clip(report.text, run.agent.limits.result_chars)
+        result = ToolResult(call.id, call.name, text, report.is_error)
+        if run.hooks("after_tool") and not result.is_error:  # It is too late to call them.
+            result = withheld_result(result)
         run.record(ev.ToolFinished(result, usage=report.usage, message_id=run.turn.id))
 
 

@@ -19,11 +19,13 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import well_formed
+from agent_fsm.core.turn import Check
 from agent_fsm.core.workflow.position import GuardError
 from agent_fsm.log import log
 from agent_fsm.turn import user_code
 from agent_fsm.turn.actions import fail_action, run_action
 from agent_fsm.turn.children import cancel_children
+from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.model import call_model, check_budgets
 from agent_fsm.turn.run import FencedError, Run
@@ -80,13 +82,15 @@ async def _start(run: Run) -> None:
             f"The process died {turn.crashes.deaths} times while handling this message, "
             "so it was given up."
         )
-    if turn.message.holder and not run.message_hooks:
+    if turn.message.holder and run.live is None:
         raise ResumeError(
-            "This message was sent with hooks, which are gone with their process. Send it again."
+            "This message was sent with hooks, a model or an output type of its own, which are gone "
+            "with their process. Send it again."
         )
     run.use_current_agent()
-    if turn.spent.steps == 0 and turn.message.text is not None:
-        await run.call_hooks("turn_start", turn.message.text)
+    if turn.check is Check.PENDING:
+        await apply_hooks(run, "turn_start", turn.message.text)
+        run.record(ev.MessageChecked(message_id=turn.id))
 
 
 def _plan(run: Run, batch: Batch) -> steps.Step | None:
@@ -158,7 +162,7 @@ async def _admit(run: Run, message: ev.MessageAccepted) -> None:
     id = message.message_id
     event: ev.Event = ev.MessageJoined(run.turn.id, message_id=id)
     try:
-        await run.call_hooks("turn_start", message.text)
+        await apply_hooks(run, "turn_start", message.text)
     except (CallbackError, TurnCancelledError) as error:
         event = decisions.outcome(id, error)
     # It may have been withdrawn while the hooks ran.

@@ -1,14 +1,12 @@
 """The first half of a step: one model call, and what follows from its reply or its failure."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic_core import ValidationError
 
 from agent_fsm.agents.memory import Summary, estimate_tokens, recall
-from agent_fsm.agents.roles import output_instructions
 from agent_fsm.core import decisions, lifecycle
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import (
@@ -21,24 +19,36 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.messages import AssistantMessage, ToolCall, well_formed
 from agent_fsm.core.workflow.data import describe
-from agent_fsm.core.workflow.position import Position
 from agent_fsm.ids import new_call_id
 from agent_fsm.log import log
-from agent_fsm.models.base import Completion, Model, Request, Schema
+from agent_fsm.models.base import Completion, Model, Request
 from agent_fsm.turn import tracing
+from agent_fsm.turn.hooks import apply_hooks
+from agent_fsm.turn.request import build_request
 from agent_fsm.turn.run import Run
 from agent_fsm.turn.summaries import summarise
-from agent_fsm.turn.tools import offered_tools
 
 
 class _Attempt:
     """The sink of one model call. It emits deltas, and keeps them in case the call is interrupted."""
 
-    __slots__ = ("_emit", "_reasoning", "_run", "_started", "_text", "_turn_id", "model", "number")
+    __slots__ = (
+        "_emit",
+        "_reasoning",
+        "_run",
+        "_started",
+        "_text",
+        "_turn_id",
+        "is_held",
+        "model",
+        "number",
+    )
 
     def __init__(self, run: Run, model: Model) -> None:
         self.model = model
         self.number = run.turn.attempts.made + 1
+        self.is_held = bool(run.hooks("hold_answer"))
+        """Nothing of the reply may be seen until the hooks have passed it."""
         self._run = run
         self._emit = run.session.emit
         self._turn_id = run.turn.id
@@ -47,12 +57,22 @@ class _Attempt:
         self._reasoning: list[str] = []
 
     def text(self, delta: str, /) -> None:
-        self._text.append(delta)
-        self._emit(ev.TextDelta(delta, self.number, message_id=self._turn_id))
+        if not self.is_held:
+            self._text.append(delta)
+            self._emit(ev.TextDelta(delta, self.number, message_id=self._turn_id))
 
     def reasoning(self, delta: str, /) -> None:
-        self._reasoning.append(delta)
-        self._emit(ev.ReasoningDelta(delta, self.number, message_id=self._turn_id))
+        if not self.is_held:
+            self._reasoning.append(delta)
+            self._emit(ev.ReasoningDelta(delta, self.number, message_id=self._turn_id))
+
+    def release(self, message: AssistantMessage) -> None:
+        """Stream a reply that was held, as the hooks have left it."""
+        self.is_held = False
+        if message.reasoning:
+            self.reasoning(message.reasoning)
+        if message.text:
+            self.text(message.text)
 
     def responded(self, message: AssistantMessage, **fields: Any) -> ev.ModelResponded:
         seconds = round(self._run.session.clock.now() - self._started, 4)
@@ -61,11 +81,14 @@ class _Attempt:
         )
 
     def record_interrupted(self) -> None:
-        """Keep the text that the user has already seen."""
+        """Keep the text that the user has already seen. No hook has passed it."""
         text = self._run.partial_text = well_formed("".join(self._text))
         if text:
             reasoning = well_formed("".join(self._reasoning))
-            message = AssistantMessage(text, reasoning=reasoning, interrupted=True)
+            withheld = bool(self._run.hooks("after_model")) or None
+            message = AssistantMessage(
+                text, reasoning=reasoning, interrupted=True, withheld=withheld
+            )
             self._run.record(self.responded(message))
 
 
@@ -77,23 +100,18 @@ async def call_model(run: Run) -> None:
     if isinstance(memory, Summary) and turn.attempts.failures == 0:
         await summarise(run, memory, model)
         check_budgets(run)
-    instructions = await _instructions(run)
-    tools = await _tools(run)
-    messages, first_shown = recall(
-        run.conversation.transcript, memory, model.name, turn.attempts.trim
-    )
-    output = role.output.schema if role.output else None
-    request = Request(instructions, messages, tools, output, role.settings)
-    if run.hooks("before_model"):
-        await run.call_hooks("before_model", replace(request, messages=tuple(messages)))
+    transcript = run.conversation.transcript
+    messages, first_shown = recall(transcript, memory, model.name, turn.attempts.trim)
+    request = await build_request(run, messages)
     run.raise_if_stopped()
     attempt = _Attempt(run, model)
     try:
         with run.interruptible():
-            completion = await tracing.tracer.model(
-                run, model, request, model.complete(request, attempt)
-            )
+            call = model.complete(request, attempt)
+            completion = await tracing.tracer.model(run, model, request, call)
     except ModelError as error:
+        if attempt.is_held:
+            error.partial_text = ""
         _record_failure(run, attempt, error, first_shown)
     except BaseException:
         attempt.record_interrupted()
@@ -113,28 +131,6 @@ def check_budgets(run: Run) -> None:
             raise LimitError(f"The turn reached its limit of {limit} {unit}.")
 
 
-async def _instructions(run: Run) -> str:
-    role, replacement = run.role, run.turn.overrides.instructions
-    sources = role.instructions if replacement is None else (replacement, *role.instructions[1:])
-    parts = [await run.text("The instructions function", source) for source in sources]
-    if role.output:
-        parts.append(output_instructions(role.output))
-    return well_formed("\n\n".join(filter(None, parts)))
-
-
-async def _tools(run: Run) -> Sequence[Schema]:
-    """The tools, then the workflow's legal moves."""
-    tools = await offered_tools(run)
-    corrections = run.turn.spent.corrections
-    if corrections and corrections >= run.agent.limits.output_corrections:
-        return ()  # It is the last try, and many servers enforce an output schema only with no tools.
-    workflow, offers = run.agent.workflow, run.role.offers
-    if not (workflow and offers) or run.turn.overrides.tools is False:
-        return tools.schemas
-    legal = Position(workflow, run.conversation).legal("model")
-    return (*tools.schemas, *(offers[transition] for transition in legal))
-
-
 async def _record_reply(
     run: Run, attempt: _Attempt, request: Request, completion: Completion
 ) -> None:
@@ -144,10 +140,21 @@ async def _record_reply(
     if usage.total_tokens is None and (limits.tokens or limits.conversation_tokens):
         estimate = estimate_tokens([*request.messages, message]) + len(request.instructions) // 4
     responded = attempt.responded(message, usage=usage, estimated_tokens=estimate)
+    if run.hooks("after_model"):
+        try:
+            passed = await apply_hooks(run, "after_model", message)
+        except BaseException:
+            stopped = AssistantMessage() if attempt.is_held else message
+            run.record(*_rejected(replace(responded, message=replace(stopped, withheld=True))))
+            raise
+        if passed is not message:
+            message = _with_ids(run, passed)
+            responded = replace(responded, message=message)
+    if attempt.is_held:
+        attempt.release(message)
     try:
-        await run.call_hooks("after_model", message)
         correction = _correction(run, message)
-    except BaseException:
+    except Exception:
         run.record(*_rejected(responded))
         raise
     run.record(responded, *correction)

@@ -56,6 +56,9 @@ class TurnSession(Protocol):
     def emit(self, delta: ev.Delta) -> None:
         """Tell subscribers of something that is not stored."""
 
+    def call_soon(self, function: Callable[[], None]) -> None:
+        """Call a function on the turn's event loop, from any thread."""
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run something that may outlast the turn, but not the host."""
 

@@ -6,22 +6,26 @@ nothing outside can act on an event that a crash could still lose.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from agent_fsm.agents.context import Context, Scope
-from agent_fsm.agents.hooks import Cancel, Deny, Hooks
+from agent_fsm.agents.memory import clip
+from agent_fsm.agents.overrides import LiveOptions, output_types, with_overrides
 from agent_fsm.agents.roles import Toolset
 from agent_fsm.core.batch import Batch, Decide
-from agent_fsm.core.errors import AgentError, CallbackError, LimitError, TurnCancelledError
-from agent_fsm.core.events import Event
+from agent_fsm.core.errors import AgentError, LimitError, TurnCancelledError
+from agent_fsm.core.events import Event, ProgressDelta
+from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Turn
 from agent_fsm.turn import user_code
 from agent_fsm.turn.interrupts import Interruptible
 from agent_fsm.turn.ports import TurnSession
 
 T = TypeVar("T")
+
+_PROGRESS_CHARS = 1000
 
 
 class FencedError(Exception):
@@ -31,16 +35,18 @@ class FencedError(Exception):
 class Run:
     """A turn, for as long as this host holds its lease."""
 
-    def __init__(self, session: TurnSession, turn: Turn, hooks: tuple[Hooks, ...]) -> None:
+    def __init__(self, session: TurnSession, turn: Turn, live: LiveOptions | None) -> None:
         self.session = session
         self.conversation = session.conversation
         self.turn = turn
         self.lease = turn.lease
-        self.message_hooks = hooks
+        self.live = live
         self.agent = session.agent
         self.role = self.agent.roles.own
         self.tools: Toolset | None = None
         """The tools that the model was offered in this step."""
+        self.withdrawn_tools: Collection[str] = ()
+        """Those that a hook took out of the request."""
         self.partial_text = ""
         self.error: AgentError | None = None
         """The error that ended the turn, with its cause, which the journal does not keep."""
@@ -54,7 +60,10 @@ class Run:
         """Take up the agent and the workflow state as they are now. They hold for one step."""
         self.agent = self.session.agent
         self.role = self.agent.roles.in_state(self.conversation.workflow_state)
+        if self.turn.message.overrides or self.live:
+            self.role = with_overrides(self.role, self.agent.roles, self.turn.overrides, self.live)
         self.tools = None
+        self.withdrawn_tools = ()
 
     # Stopping.
 
@@ -150,36 +159,33 @@ class Run:
             conversation=self.conversation,
             turn=self.turn,
             workflow=self.agent.workflow,
-            output_type=self.agent.roles.output_type,
+            output_type=output_types(self.agent.roles, self.turn.message.overrides, self.live),
             deps=self.role.deps,
             origin=origin or self.turn.message,
             call_id=call_id,
+            progress=self._progress,
         )
 
-    def hooks(self, name: str) -> list[Callable[..., Any]]:
+    def _progress(self, call_id: str, text: str) -> None:
+        """Any thread may call this. What is said after the call or the turn has ended is dropped."""
+
+        def emit() -> None:
+            call = self.turn.calls.get(call_id)
+            if self.owns_turn and (not call_id or (call and call.result is None)):
+                line = well_formed(clip(text, _PROGRESS_CHARS))
+                attempt = self.turn.attempts.made + 1
+                self.session.emit(ProgressDelta(line, attempt, call_id, message_id=self.turn.id))
+
+        self.session.call_soon(emit)
+
+    def hooks(self, name: str) -> list[Any]:
         """The hooks for a point of the turn: the agent's, then the message's."""
-        every = self.role.hooks + self.message_hooks
+        every = self.role.hooks + self.live.hooks if self.live else self.role.hooks
         return [getattr(hooks, name) for hooks in every if getattr(hooks, name)] if every else []
 
     def end_hooks(self) -> list[Callable[..., Any]]:
         """The `turn_end` hooks, as functions of the reply."""
         return [partial(hook, Context(self.scope())) for hook in self.hooks("turn_end")]
-
-    async def call_hooks(self, name: str, subject: object, call_id: str = "") -> Deny | None:
-        for hook in self.hooks(name):
-            verdict = await self.call(
-                f"The {name} hook", hook, Context(self.scope(call_id)), subject
-            )
-            if isinstance(verdict, Deny) and name == "before_tool":
-                return verdict
-            if isinstance(verdict, Cancel | Deny):
-                raise TurnCancelledError(verdict.reason)
-            if isinstance(verdict, bool | str | type):  # It may well be meant as a refusal.
-                raise CallbackError(
-                    f"The {name} hook returned a {type(verdict).__name__}. "
-                    "Return None, Deny(reason) or Cancel(reason)."
-                )
-        return None
 
     async def call(self, what: str, function: Callable[..., Any], *args: object) -> Any:
         """Call the application's code. If it raises, so does this, with a CallbackError."""

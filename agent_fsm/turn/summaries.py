@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from agent_fsm.agents.memory import Summary, clip, estimate_tokens, recall
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import Failure, ModelError
-from agent_fsm.core.messages import Message, UserMessage, well_formed
+from agent_fsm.core.messages import Message, UserMessage, has_attachments, well_formed
 from agent_fsm.models.base import Model, Request
 from agent_fsm.models.providers import resolve_model
 from agent_fsm.turn import tracing
@@ -41,7 +41,7 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
     lines = [transcript.summary.text] if transcript.summary else []
     size, upto = 0, first
     while upto < end and size // 4 <= max(2 * policy.after_tokens, _LEAST_PIECE):
-        exchange = [] if upto in transcript.hidden else list(_lines(transcript.exchange(upto)))
+        exchange = list(_lines(transcript.shown(upto)))
         lines += exchange
         size += sum(map(len, exchange))
         upto += 1
@@ -69,6 +69,9 @@ def _lines(messages: Iterable[Message]) -> Iterator[str]:
         if message.text:
             speaker = f"result of {message.name}" if message.role == "tool" else message.role
             yield f"{speaker}: {clip(message.text, _MESSAGE_CHARS)}"
+        if has_attachments(message):
+            names = [file.name or file.media_type for file in message.files]
+            yield f"attached: {', '.join([*names, *['an image'] * len(message.images)])}"
         if message.role == "assistant":
             yield from (
                 f"assistant calls {c.name}: {clip(c.arguments, _MESSAGE_CHARS)}"

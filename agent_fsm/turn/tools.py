@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from pydantic_core import ValidationError, to_json, to_jsonable_python
 
@@ -21,6 +20,7 @@ from agent_fsm.core.workflow.data import describe, read_back
 from agent_fsm.core.workflow.position import Position, parse_payload
 from agent_fsm.turn import user_code
 from agent_fsm.turn.calls import Cleared, run_calls
+from agent_fsm.turn.hooks import before_tool
 from agent_fsm.turn.run import Run
 
 
@@ -31,7 +31,7 @@ async def offered_tools(run: Run) -> Toolset:
         if tools.sources:
             with run.interruptible():
                 listed = [item for source in tools.sources for item in await source.list_tools()]
-            tools = Toolset.of([*tools.by_name.values(), *listed])
+            tools = Toolset.of([*tools.by_name.values(), *listed, *tools.sources])
         run.tools = tools
     return run.tools
 
@@ -49,75 +49,93 @@ async def run_tools(run: Run, calls: Sequence[Call]) -> None:
         verdict = await _vet(run, tools, call)
         if isinstance(verdict, ToolResult):
             run.record(ev.ToolFinished(verdict, message_id=turn_id))
-        elif isinstance(verdict, ev.Approval):
-            requests.append(ev.ApprovalRequested(verdict, call.call.id, message_id=turn_id))
-        elif (
-            not requests
-        ):  # A call after one that waits must wait too, to keep side effects in order.
+        elif isinstance(verdict, ev.ApprovalRequested):
+            requests.append(verdict)
+        elif not requests:
+            # A call after one that waits must wait too, or side effects would change their order.
             cleared.append(verdict)
     requests = await run_calls(run, cleared) + requests
     if requests:
         await run.commit(partial(_pause, run, requests))
     elif triggers:
-        denials = [await run.call_hooks("before_tool", call, call.id) for call in triggers]
-        await run.begin(partial(_move, run, triggers, denials))
+        verdicts = [await before_tool(run, call) for call in triggers]
+        await run.begin(partial(_move, run, triggers, verdicts))
 
 
 def _is_trigger(run: Run, name: str) -> bool:
     workflow = run.agent.workflow
     if workflow is None or run.turn.overrides.tools is False:
         return False
-    return name in workflow.model_triggers
+    return name in workflow.model_triggers and name not in run.withdrawn_tools
 
 
-async def _vet(run: Run, tools: Toolset, state: Call) -> Cleared | ev.Approval | ToolResult:
+async def _vet(
+    run: Run, tools: Toolset, state: Call
+) -> Cleared | ev.ApprovalRequested | ToolResult:
     """Clear a call to run, ask for its approval, or give it the result that says why it won't run."""
-    call = state.call
+    call, note = state.call, ""
     tool = tools.by_name.get(call.name)
     if not may_start(state.progress, idempotent=bool(tool and tool.idempotent)):
         return decisions.unknown_outcome(call, "the process stopped while the tool was running.")
-    if tool is None:
-        offered = ", ".join(tools.by_name) or "none"
-        return decisions.refusal(call, f"There is no tool '{call.name}' here. Tools: {offered}.")
-
-    note = ""
     decision = state.decision(call.id) if state.decisions else None
     if decision and not decision.approved:
-        return decisions.refusal(
-            call, f"Not run: approval was denied. {decision.reason or ''}".strip()
-        )
+        reason = decision.reason or ""
+        return decisions.refusal(call, f"Not run: approval was denied. {reason}".strip())
+    approved = state.changed_call or call
     if decision and decision.arguments is not None:
-        call = replace(call, arguments=to_json(decision.arguments).decode())
-        note = f"[Approved with these arguments in place of yours: {call.arguments}]\n"
+        edited = to_json(decision.arguments).decode()
+        note = f"[Approved with these arguments in place of yours: {edited}]\n"
+        call = call if state.is_running else replace(approved, arguments=edited)
 
+    cleared = _parse(run, tools, call, note)
+    if isinstance(cleared, ToolResult) or state.is_running:  # A resumed call has had the rest.
+        return cleared
+    if run.hooks("before_tool"):
+        verdict = await before_tool(run, call)
+        if isinstance(verdict, Deny):
+            return decisions.refusal(call, f"Not run: {verdict.reason}")
+        cleared = cleared if verdict is call else _parse(run, tools, verdict, note)
+        if isinstance(cleared, ToolResult):
+            return cleared
+    if decision and decision.arguments is None and cleared.call != approved:
+        return decisions.refusal(call, "Not run: a hook changed the call after its approval.")
+    rule = cleared.tool.needs_approval if decision is None else False
+    if await run.call("needs_approval", rule, cleared.arguments) if callable(rule) else rule:
+        changed = None if cleared.call is call else cleared.call
+        return ev.ApprovalRequested(_approval(cleared), call.id, changed, message_id=run.turn.id)
+    return cleared
+
+
+def _parse(run: Run, tools: Toolset, call: ToolCall, note: str) -> Cleared | ToolResult:
+    tool = tools.by_name.get(call.name)
+    if tool is None or call.name in run.withdrawn_tools:
+        offered = ", ".join(name for name in tools.by_name if name not in run.withdrawn_tools)
+        return decisions.refusal(
+            call, f"There is no tool '{call.name}' here. Tools: {offered or 'none'}."
+        )
     invalid = "Not run: the arguments are not valid."
     if call.arguments.lstrip().startswith("["):
         return decisions.refusal(call, f"{invalid} They must be an object, not a list.")
     try:
-        arguments = tool.signature.parse(call.arguments)
-        given = read_back(call.arguments.encode()) if tool.needs_approval else {}
+        cleared = Cleared(call, tool, tool.signature.parse(call.arguments), note)
+        if tool.needs_approval:
+            _approval(cleared)  # One that could not be stored is refused now.
     except ValidationError as error:
         return decisions.refusal(call, f"{invalid} {describe(error)}")
     except Exception as error:
-        return decisions.refusal(
-            call, f"Not run. {user_code.blame('Validating the arguments', error)}"
-        )
-
-    if not state.is_running:  # A call that is resumed has been through these already.
-        if denial := await run.call_hooks("before_tool", call, call.id):
-            return decisions.refusal(call, f"Not run: {denial.reason}")
-        rule = tool.needs_approval if decision is None else False
-        if await run.call("needs_approval", rule, arguments) if callable(rule) else rule:
-            return ev.Approval(call.id, call.name, _shown(given, arguments))
-    return Cleared(call, tool, arguments, note)
+        blamed = user_code.blame("Validating the arguments", error)
+        return decisions.refusal(call, f"Not run. {blamed}")
+    return cleared
 
 
-def _shown(given: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as the tool will get them, without the defaults that the model did not ask for."""
-    return {
-        name: to_jsonable_python(arguments.get(name, value), fallback=str)
-        for name, value in given.items()
+def _approval(cleared: Cleared) -> ev.Approval:
+    """The call as the tool will get it, without the defaults that the model did not ask for."""
+    call = cleared.call
+    shown = {
+        name: to_jsonable_python(cleared.arguments.get(name, value), fallback=str)
+        for name, value in read_back(call.arguments.encode()).items()
     }
+    return ev.Approval(call.id, call.name, shown)
 
 
 def _pause(run: Run, requests: list[ev.ApprovalRequested], batch: Batch) -> None:
@@ -130,7 +148,7 @@ def _pause(run: Run, requests: list[ev.ApprovalRequested], batch: Batch) -> None
 def _move(
     run: Run,
     calls: Sequence[ToolCall],
-    denials: Sequence[Deny | None],
+    verdicts: Sequence[ToolCall | Deny],
     batch: Batch,
 ) -> list[ev.Event]:
     """Answer the calls that ask for moves. The first that is legal is made, after all their results."""
@@ -138,14 +156,16 @@ def _move(
     position = Position(run.agent.workflow, batch.conversation)
     results: list[ToolResult] = []
     move: list[ev.Event] = []
-    for call, denial in zip(calls, denials, strict=True):
+    for call, verdict in zip(calls, verdicts, strict=True):
         try:
             if move:
                 raise IllegalTransitionError("The conversation has already moved in this step.")
-            if denial:
-                raise IllegalTransitionError(denial.reason)
-            transition = position.choose(call.name, "model")
-            move = position.move(transition, batch.now, parse_payload(transition, call.arguments))
+            if isinstance(verdict, Deny):
+                raise IllegalTransitionError(verdict.reason)
+            transition = position.choose(verdict.name, "model")
+            move = position.move(
+                transition, batch.now, parse_payload(transition, verdict.arguments)
+            )
         except (IllegalTransitionError, InputError) as error:
             results.append(decisions.refusal(call, f"Refused. {error}"))
         else:

@@ -2,9 +2,8 @@
 
 from collections.abc import Awaitable
 
-from agent_fsm.core.messages import ToolCall
+from agent_fsm.core.messages import ToolCall, ToolResult
 from agent_fsm.models.base import Completion, Model, Request
-from agent_fsm.turn.results import Report
 from agent_fsm.turn.run import Run
 
 
@@ -17,7 +16,9 @@ class Tracer:
     ) -> Awaitable[Completion]:
         return work
 
-    def tool(self, run: Run, call: ToolCall, work: Awaitable[Report]) -> Awaitable[Report]:
+    def tool(
+        self, run: Run, call: ToolCall, work: Awaitable[ToolResult | None]
+    ) -> Awaitable[ToolResult | None]:
         return work
 
 

@@ -233,7 +233,7 @@ async def test_a_message_that_was_stopped_or_refused_does_not_spoil_the_next():
             await machine.process_message(text, images=images)
     await machine.process_message("next")
     assert [(message.text, message.images) for message in requests(machine)[-1].messages] == [
-        ("look", ()),
+        ("look\n[Its attachments are left out.]", ()),
         ("next", ()),
     ]
     assert len(machine.history) == 5

@@ -256,7 +256,7 @@ async def test_what_happened_shares_a_commit_with_what_begins_next_unless_code_r
     ]
     hooks = Hooks(before_tool=lambda *_: commits.append("hook"), after_tool=lambda *_: commits.append("hook"))
     assert await commits_of(agent_for(call("pay"), "ok", tools=[pay], hooks=hooks)) == [
-        *("ModelResponded", "hook", "ToolStarted", "ToolFinished", "hook", "ModelResponded TurnEnded")
+        *("ModelResponded", "hook", "ToolStarted", "hook", "ToolFinished", "ModelResponded TurnEnded")
     ]
     states = [State("A", run=lambda _: None), State("B", run=lambda _: None, final=True)]
     assert await commits_of(agent_for(workflow=Workflow(states, [Transition("on", "A", "B", by="auto")]))) == [

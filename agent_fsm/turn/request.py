@@ -1,0 +1,101 @@
+"""Building what a model is asked in one step."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import replace
+
+from agent_fsm.agents.memory import clip
+from agent_fsm.agents.roles import output_instructions
+from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments, well_formed
+from agent_fsm.core.workflow.position import Position
+from agent_fsm.models.base import ModelSettings, Request, Schema
+from agent_fsm.turn.hooks import apply_hooks
+from agent_fsm.turn.run import Run
+from agent_fsm.turn.tools import offered_tools
+
+
+async def build_request(run: Run, messages: Sequence[Message]) -> Request:
+    role = run.role
+    instructions = await _instructions(run)
+    tools = await _tools(run)
+    if run.tools and run.tools.sources:
+        notes = [getattr(source, "instructions", "") for source in run.tools.sources]
+        instructions += [note for note in notes if isinstance(note, str)]
+    if role.output:
+        instructions.append(output_instructions(role.output))
+    text = well_formed("\n\n".join(filter(None, instructions)))
+    output = role.output.schema if role.output else None
+    settings = _settings(run, tools) if role.settings.tool_choice else role.settings
+    request = Request(text, messages, tools, output, settings)
+    if run.hooks("before_model"):
+        request = await apply_hooks(run, "before_model", replace(request, messages=tuple(messages)))
+        run.withdrawn_tools = {each.name for each in tools} - {each.name for each in request.tools}
+    if run.conversation.transcript.has_files or request.messages is not messages:
+        with run.interruptible():
+            loaded = [
+                await _load(run, each) if has_attachments(each) else each
+                for each in request.messages
+            ]
+        request = replace(request, messages=loaded)
+    return request
+
+
+async def _instructions(run: Run) -> list[str]:
+    role, replacement = run.role, run.turn.overrides.instructions
+    sources = role.instructions if replacement is None else (replacement, *role.instructions[1:])
+    return [await run.text("The instructions function", source) for source in sources]
+
+
+async def _tools(run: Run) -> Sequence[Schema]:
+    """The tools, then the workflow's legal moves."""
+    tools = await offered_tools(run)
+    corrections = run.turn.spent.corrections
+    if corrections and corrections >= run.agent.limits.output_corrections:
+        return ()  # It is the last try, and many servers enforce an output schema only with no tools.
+    workflow, offers = run.agent.workflow, run.role.offers
+    if not (workflow and offers) or run.turn.overrides.tools is False:
+        return tools.schemas
+    legal = Position(workflow, run.conversation).legal("model")
+    return (*tools.schemas, *(offers[transition] for transition in legal))
+
+
+def _settings(run: Run, tools: Sequence[Schema]) -> ModelSettings:
+    """A choice that forces a call holds for a turn's first reply only, or the turn could never end."""
+    settings = run.role.settings
+    choice, offered = settings.tool_choice, [schema.name for schema in tools]
+    if choice in ("auto", "none"):
+        return settings
+    if run.turn.spent.steps or not tools:
+        return replace(settings, tool_choice=None)
+    if choice == "required" or choice in offered:
+        return settings
+    workflow = run.agent.workflow
+    known = [getattr(code, "__name__", None) for code in run.agent.roles.code()]
+    if workflow and (choice in known or choice in workflow.model_triggers):
+        return replace(settings, tool_choice=None)  # It is for another state.
+    raise ConfigurationError(
+        f"tool_choice is {choice!r}, which names no tool. Tools: {', '.join(offered)}."
+    )
+
+
+async def _load(run: Run, message: UserMessage | ToolResult) -> Message:
+    """A copy of a message with its attachments' bytes, which lasts only as long as the request."""
+    if not message.files:
+        return message
+    limit = run.agent.limits.result_chars if isinstance(message, ToolResult) else None
+    texts, images, documents = [message.text], list(message.images), []
+    stored_images = 0
+    for file in message.files:
+        data = await file.read()
+        if file.is_image:
+            url = f"data:{file.media_type};base64,{base64.b64encode(data).decode()}"
+            images.insert(stored_images + (file.urls_before or 0), url)
+            stored_images += 1
+        elif file.media_type == "application/pdf":
+            documents.append(replace(file, data=data))
+        else:
+            title = f"[File: {file.name}]" if file.name else "[File]"
+            texts.append(f"{title}\n{clip(data.decode(), limit)}\n[End of file]")
+    text = "\n\n".join(filter(None, texts))
+    return replace(message, text=text, images=tuple(images), files=tuple(documents))
