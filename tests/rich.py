@@ -88,6 +88,7 @@ def rich_agent(effects, *, first_time=False, renamed=False):
         ScriptedModel([decide], repeat=True),
         tools=[*tools, stuck, expert],
         workflow=workflow,
+        hooks=Hooks(turn_start=lambda *_: None),
         retry=RetryPolicy(first_wait=0),
         memory=Summary(after_tokens=0, keep_turns=3, model=writer),
     )
@@ -108,7 +109,7 @@ async def play(host_for, effects):
         machine = await host.open("rich")
         await machine.import_history([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}])
         await machine.submit("tools", metadata={"sender": "ada", "none": None}, tool_concurrency=2)
-        await machine.submit("busy", images=["https://example.com/a.png"])
+        await machine.submit("busy", images=["https://example.com/a.png", b"GIF89a"])
         await machine.submit("refuse")
         await (await machine.submit("withdrawn")).cancel()
         await machine.submit("long")

@@ -96,9 +96,14 @@ def split(content: Iterable[Image | File]) -> tuple[tuple[str, ...], tuple[Attac
 
     The attachments are new, because a store takes the bytes out of the one that it is given.
     """
-    items = list(content)
-    urls = tuple(item.url for item in items if item.url)
-    return urls, tuple(replace(item.attachment) for item in items if item.attachment)
+    urls: list[str] = []
+    files: list[Attachment] = []
+    for item in content:
+        if item.attachment:
+            files.append(replace(item.attachment, urls_before=len(urls) or None))
+        elif item.url:
+            urls.append(item.url)
+    return tuple(urls), tuple(files)
 
 
 def _is_web_url(source: object) -> TypeGuard[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import Counter, deque
+from dataclasses import replace
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -14,6 +15,8 @@ from agent_fsm import (
     AgentError,
     AgentHost,
     Context,
+    Hooks,
+    Image,
     MemoryStore,
     ModelError,
     RetryPolicy,
@@ -31,6 +34,8 @@ from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call
 from tests.support import assert_sound
 
 ANSWER = "a whole answer"
+SECRET = "a secret"
+PNG = b"\x89PNG\r\n\x1a\n"
 SESSION_SECONDS = 100
 BEHAVIOURS = {
     "answer": lambda: ANSWER,
@@ -38,6 +43,8 @@ BEHAVIOURS = {
     "approval": lambda: [call("work"), call("risky"), call("risky")],
     "contested": lambda: [call("count"), call("work"), call("count")],
     "child": lambda: [call("child", task="help"), call("work")],
+    "leak": lambda: [SECRET, call("work")],
+    "screenshot": lambda: [call("screenshot"), call("work")],
     "move": lambda: [call("sign_out"), call("work")],
     "cut": lambda: ["half an", TransientModelError("cut")],
     "truncated": lambda: ["half an", errors.TruncatedError("length")],
@@ -81,8 +88,14 @@ class Interleavings(RuleBasedStateMachine):
         self.settings_before = subscriptions._BUFFERED, admission.OWNER_POLL
         subscriptions._BUFFERED, admission.OWNER_POLL = 8, 0
 
-    @initialize(concurrency=st.sampled_from([1, 3]), slow=st.booleans(), chart=st.sampled_from([True, True, False]))
-    def open(self, concurrency, slow, chart):
+    @initialize(
+        concurrency=st.sampled_from([1, 3]),
+        slow=st.booleans(),
+        chart=st.sampled_from([True, True, False]),
+        guarded=st.booleans(),
+    )
+    def open(self, concurrency, slow, chart, guarded):
+        self.is_guarded = guarded
         self.has_chart = chart
         self.agent = self.make_agent(concurrency)
         self.store = SlowStore() if slow else MemoryStore()
@@ -107,6 +120,20 @@ class Interleavings(RuleBasedStateMachine):
         async def count(context: Context):
             (await effect(context)).count += 1
 
+        async def screenshot(context: Context):
+            context.progress("Looking.")
+            await effect(context)
+            return [SECRET, Image(PNG)]
+
+        async def check(_, subject):
+            await ticks(2)
+            if SECRET in getattr(subject, "text", subject):
+                raise ConnectionError
+
+        async def redact(_, result):
+            await ticks(2)
+            return replace(result, text=result.text.replace(SECRET, ""))
+
         workflow = Workflow(
             [State("In", instructions="In.", on_exit=effect), State("Out", instructions="Out.", on_enter=effect)],
             [
@@ -117,8 +144,11 @@ class Interleavings(RuleBasedStateMachine):
             data=Data,
         )
         model = ScriptedModel([lambda _: BEHAVIOURS[self.plan.popleft() if self.plan else "answer"]()], repeat=True)
-        tools = [work, count, tool(work, name="risky", needs_approval=True)]
-        child = Agent(model, tools=tools, tool_concurrency=concurrency, retry=RetryPolicy(attempts=2, first_wait=0))
+        hooks = Hooks(turn_start=check, after_model=check, after_tool=redact) if self.is_guarded else ()
+        tools = [work, count, screenshot, tool(work, name="risky", needs_approval=True)]
+        child = Agent(
+            model, tools=tools, hooks=hooks, tool_concurrency=concurrency, retry=RetryPolicy(attempts=2, first_wait=0)
+        )
         tools = [*tools, child.as_tool("child", "Helps.")]
         return child.replace(name="desk", tools=tools, workflow=workflow if self.has_chart else None)
 
@@ -135,18 +165,21 @@ class Interleavings(RuleBasedStateMachine):
         when_busy=st.sampled_from(["queue", "queue", "queue", "steer", "interrupt", "reject"]),
         streamed=st.booleans(),
         count=st.integers(0, 30),
+        text=st.sampled_from(["hello", "hello", SECRET]),
     )
-    def send(self, which, plan, when_busy, streamed, count):
+    def send(self, which, plan, when_busy, streamed, count, text):
         self.plan += plan
         id, machine = f"m{len(self.callers)}", self.machines[which]
 
         async def stream():
-            async with machine.stream(id, message_id=id, when_busy=when_busy) as events:
+            async with machine.stream(text, message_id=id, when_busy=when_busy) as events:
                 async for _ in events:
                     pass
             return events.reply
 
-        sending = stream() if streamed else machine.process_message(id, message_id=id, when_busy=when_busy)
+        sending = (
+            stream() if streamed else machine.process_message(text, files=[PNG], message_id=id, when_busy=when_busy)
+        )
         self.callers.append(self.start(sending))
         self.run_loop(count)
 
@@ -261,6 +294,9 @@ class Interleavings(RuleBasedStateMachine):
         for machine, first, reader in self.readers:
             seen, stored = await reader, [*range(first, machine._conversation.seq + 1)]
             assert seen == (stored if machine in self.machines else stored[: len(seen)])  # A crash ends it early.
+        sent = [message for request in self.agent.model.requests for message in request.messages]
+        assert not (self.is_guarded and any(SECRET in message.text for message in sent))
+        assert not any(message.files for message in sent if message.role != "assistant")  # Each became a URL.
         if conversation.visit:
             check_writes(journal, Data(**conversation.data))
             check_deadlines(journal)
@@ -269,7 +305,8 @@ class Interleavings(RuleBasedStateMachine):
 def check_writes(journal, data):
     """The data has the write of each call that reported success, and of no other."""
     succeeded = [e.result for e in journal if isinstance(e, events.ToolFinished) and not e.result.is_error]
-    assert data.notes == [result.text for result in succeeded if result.name in ("work", "risky")]
+    noted = [result for result in succeeded if result.name in ("work", "risky")]
+    assert all(result.withheld or result.text == note for result, note in zip(noted, data.notes, strict=True))
     assert data.count == sum(result.name == "count" for result in succeeded)
 
 
