@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_PAUSE_SECONDS = 5
+"""How long a fork waits for a loop that something is blocking."""
 _inherited: list[object] = []
 
 
@@ -38,6 +40,8 @@ class LoopThread:
         self._new_loop = new_loop
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.RLock()  # A finalizer may submit work while this is held.
+        self._resumes: dict[int, threading.Event] = {}
+        """For each thread that is forking, what lets the loop go on."""
         after_fork(self._forget)
 
     @property
@@ -64,9 +68,30 @@ class LoopThread:
         loop.call_soon(running.set)
         threading.Thread(target=loop.run_forever, name=self._name, daemon=True).start()
         running.wait()
+        if hasattr(os, "register_at_fork"):  # Hooks that are added last run first, before any takes a lock.
+            os.register_at_fork(before=self._pause, after_in_parent=self._resume)
         return loop
+
+    def _pause(self) -> None:
+        """Stop between two callbacks, so that a child inherits no lock or half-imported module from here."""
+        if self._loop is None or self.owns(running_loop()) or threading.get_ident() in self._resumes:
+            return
+        paused, resumed = threading.Event(), threading.Event()
+        self._resumes[threading.get_ident()] = resumed
+
+        def pause() -> None:
+            paused.set()
+            resumed.wait()
+
+        self._loop.call_soon_threadsafe(pause)
+        paused.wait(_PAUSE_SECONDS)
+
+    def _resume(self) -> None:
+        if resumed := self._resumes.pop(threading.get_ident(), None):
+            resumed.set()
 
     def _forget(self) -> None:
         keep_inherited(self._loop)
         self._loop = None
+        self._resumes = {}
         self._starting = threading.RLock()

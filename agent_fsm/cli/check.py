@@ -60,7 +60,7 @@ async def _check_store(agent: Agent[Any], location: str, screen: Screen, *, migr
             if info.parent is None:  # A child belongs to an agent that was called as a tool.
                 found[await _check_one(agent, archive, info, screen, migrate=migrate)] += 1
     has_passed = not (found[_Finding.LOST] or found[_Finding.RACED])
-    if found[_Finding.FITS] or has_passed:
+    if found[_Finding.FITS] or not found.total():
         screen.say(f"{count(found[_Finding.FITS], 'stored conversation')} needed no change.", lead=_PASSED)
     if found[_Finding.FOREIGN]:
         others = count(found[_Finding.FOREIGN], "conversation")

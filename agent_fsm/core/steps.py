@@ -178,7 +178,7 @@ def _workflow_step(position: Position, turn: Turn, now: float) -> Step | None:
         return Append(position.start(now, turn.id))
     if visit.state != state.name:
         return Append([ev.StateRenamed(state.name, message_id=turn.id)])
-    if queued := deadlines.queue_if_passed(conversation, now):
+    if queued := deadlines.queue_if_passed(conversation, position.workflow, now):
         return Append(queued)
 
     request = _first_request(conversation, turn)

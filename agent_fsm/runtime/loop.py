@@ -74,6 +74,10 @@ class HostLoop:
         """Whether the caller can't be racing with the host. This is cheaper than asking for its loop."""
         return self._thread == threading.get_ident()
 
+    @property
+    def is_running(self) -> bool:
+        return self._loop is not None and self._loop.is_running() and self._pid == os.getpid()
+
     # Calls.
 
     async def run(self, call: Callable[[], Awaitable[T]], *, start: bool = True) -> T:
@@ -145,7 +149,7 @@ class HostLoop:
         is_busy = not is_gone and (self._calls or not all(task.done() for task in self._tasks))
         if blocking and (_BACKGROUND.owns(here) or (is_busy and loop is here)):
             raise ConfigurationError(
-                "A blocking call here would stop the event loop that it is waiting for. "
+                "A blocking call here would stop the event loop that a turn or a subscriber is using. "
                 "Use await, as in `await machine.process_message(...)`."
             )
         if is_busy:
@@ -176,7 +180,7 @@ class HostLoop:
         return _start_task(work, context, self._tasks, self._loop)
 
     def spawn_chore(self, call: Callable[[], Coroutine[Any, Any, None]]) -> HostTask:
-        """Start a task that only reads, and that `start` repeats. It does not hold up a move."""
+        """Start a task that a move may cancel, as `start` does the same work on the next loop."""
         if running_loop() is self._loop:
             return _start_task(call(), None, self._chores, self._loop)
         return _start_task(

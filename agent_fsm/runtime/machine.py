@@ -284,8 +284,7 @@ class ChatAgentStateMachine(Generic[Output]):
     def agent(self, agent: Agent[Output]) -> None:
         if self._session.is_dispatched:
             raise ConfigurationError("Turns run on workers, with their agent. Change it there.")
-        self._session.swapped_agent = check_agent(agent)
-        self._session.update_pin()
+        self._session.swap_agent(check_agent(agent))
 
     @property
     def current_state(self) -> AgentState:

@@ -144,7 +144,7 @@ class Scheduler:
             not delivery.holds_live_options
         ):  # Only this host can go on with a paused message that has them.
             self.state = Scheduling.PASSIVE
-        delivery.waiters.wake(None)
+        delivery.waiters.wake_all()
 
     def _start(self, job: _Job, may_take: MayTake) -> None:
         session = self._session

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -130,7 +131,8 @@ class Session:
         before = conversation.seq
         try:
             if conversation.visit:
-                await self.queue_deadline()
+                with suppress(InputError):  # The data no longer fits. A turn will say so.
+                    await self.queue_deadline()
             appended = await self.journal.append_input(build)
         except BaseException as error:
             if isinstance(error, UnknownConversationError):
@@ -200,7 +202,7 @@ class Session:
             raise InputError(
                 f"Conversation {self.id!r} serves a tool call. Address its parent, {conversation.parent!r}."
             )
-        if kind is Fit.FOREIGN or (kind is Fit.NEEDS_SWAP and conversation.current):
+        if kind is Fit.FOREIGN or (kind is Fit.NEEDS_SWAP and decisions.work_in_hand(conversation)):
             raise wrong_agent_error(self.id, conversation, kind)
 
     # What a turn needs.
@@ -224,7 +226,7 @@ class Session:
         if self.conversation.parent or type(batch.events[0]) is ev.ConversationLinked:
             if recorded is None:
                 batch.assign(ev.Assignment(self.agent.name))
-        elif self.fit is Fit.OURS or (self.fit is Fit.NEEDS_SWAP and not self.conversation.current):
+        elif self.fit is Fit.OURS or (self.fit is Fit.NEEDS_SWAP and _takes_over(batch.events)):
             batch.assign(ev.Assignment(name, swapped))
 
     def emit(self, delta: ev.Delta) -> None:
@@ -270,7 +272,12 @@ class Session:
         """Whether a message's sender need wait no longer. It raises if no reply can be expected."""
         if self.delivery.is_delivering(message_id):
             return self.is_caller
-        return self.delivery.has_reply(message_id)
+        if self.delivery.has_reply(message_id):
+            return True
+        is_unattended = self.conversation.turn is None and not self.is_dispatched
+        if is_unattended and not self.scheduler.is_active and self.fit is Fit.FOREIGN:
+            self.refuse_if_wrong_agent()  # It was given to another agent while the message waited.
+        return False
 
     async def wait_for_reply(self, message_id: str) -> None:
         while not self.has_reply(message_id):
@@ -347,6 +354,19 @@ class Session:
         except UnknownConversationError as error:
             self.stop(error)
 
+    def swap_agent(self, agent: Agent[Any]) -> None:
+        """Any thread may call this. Work that was waiting for a swapped agent goes on."""
+
+        def go_on() -> None:
+            self.watch_deadline()
+            self.scheduler.activate()
+
+        was_waiting = self.fit is Fit.NEEDS_SWAP
+        self.swapped_agent = agent
+        self.update_pin()
+        if was_waiting and self.resources.loop.is_running:
+            self.call_soon(go_on)
+
     def update_pin(self) -> None:
         """Stay in memory for as long as anything is here that the journal could not bring back."""
         is_swapped = self.swapped_agent is not None and self.conversation.parent is None
@@ -369,3 +389,8 @@ class Session:
         self.publisher.close(self.clock.now())
         self.delivery.fail(fault)
         self.update_pin()
+
+
+def _takes_over(events: Sequence[ev.Event]) -> bool:
+    """A message that is accepted with no swapped agent gives the conversation back to the host's."""
+    return any(type(event) is ev.MessageAccepted for event in events)

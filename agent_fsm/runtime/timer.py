@@ -76,9 +76,8 @@ class DeadlineTimer:
         self._sleep()
 
     async def _fire_all(self) -> None:
-        skipped: set[str] = (
-            set()
-        )  # Other agents' conversations, and those that could not be opened.
+        # Conversations that are another agent's, that wait for `machine.agent`, or that failed.
+        skipped: set[str] = set()
         while self._state is _State.FIRING:
             # What the store says next replaces all that was expected before.
             self._next = self._clock.now() + _LOOK_AGAIN if skipped else math.inf

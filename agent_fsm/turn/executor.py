@@ -115,7 +115,8 @@ def _plan(run: Run, batch: Batch) -> steps.Step | None:
             case steps.RunAction():
                 batch.add([ev.ActionStarted(step.state, step.kind, message_id=run.turn.id)])
             case steps.RunTools():
-                batch.clear()  # The model's reply is committed with the start of its first call.
+                # Commit nothing yet: the model's reply can share a commit with its first call's start.
+                batch.clear()
         return step
     return None
 

@@ -74,6 +74,33 @@ async def test_a_deadline_whose_guard_does_not_hold_gives_way_to_the_next():
     assert_sound(await journal(machine))
 
 
+@pytest.mark.parametrize(("trigger", "after"), [("rush", HOUR), ("expire", 60)])
+async def test_deadlines_that_share_a_time_or_a_name_are_each_taken_at_their_own(trigger, after):
+    other = Transition(trigger, "Waiting", "Busy", after=after, guard=lambda data: data.urgent)
+    _, _, wait = await started(workflow=waiting(HOUR, other))
+    assert [await wait(60), await wait(HOUR - 60)] == ["Waiting", "Late"]
+
+
+async def test_a_deploy_whose_data_does_not_fit_leaves_a_guarded_deadline_for_the_next(store):
+    class Other(BaseModel):
+        urgent: list[int] = []
+
+    def agent(data):
+        expire = Transition("expire", "Waiting", "Late", after=HOUR, guard=lambda data: not data.urgent)
+        return agent_for(workflow=Workflow([State("Waiting"), State("Late", final=True)], [expire], data=data))
+
+    clock = FakeClock()
+    async with AgentHost(agent(Data), store=store, clock=clock) as host:
+        await (await host.open("c")).start()
+    async with AgentHost(agent(Other), store=store, clock=clock) as host:
+        await clock.advance(HOUR)
+        with pytest.raises(errors.InputError, match="does not fit"):
+            await (await host.open("c")).process_message("Hello?")
+    async with AgentHost(agent(Data), store=store, clock=clock):
+        await clock.advance(0)
+    assert (await store.list())[0].workflow_state == "Late"
+
+
 async def test_a_deadline_waits_for_the_steps_results():
     gate = Gate()
     machine, clock, _ = await started(call("work"), "ok", tools=[tool(gate.__call__, name="work")])

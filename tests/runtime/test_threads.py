@@ -202,6 +202,24 @@ def test_a_machine_that_was_used_before_a_fork_works_on_both_sides(tmp_path):
     host.run_sync(host.aclose())
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_waits_until_the_background_loop_is_between_callbacks():
+    lock, inside = threading.Lock(), threading.Event()
+
+    async def busy():
+        with lock:
+            inside.set()
+            time.sleep(0.2)
+
+    machine = machine_for(call("busy"), "ok", tools=[busy])
+    ticket = machine.run_sync(machine.submit("go"))
+    assert inside.wait(20)
+    child = os.fork()
+    if child == 0:
+        os._exit(lock.locked())
+    assert os.waitpid(child, 0)[1] == 0 and machine.run_sync(ticket).text == "ok"
+
+
 APP = """
 import asyncio, os
 from agent_fsm import Agent, AgentHost, Context, PostgresStore, SQLiteStore

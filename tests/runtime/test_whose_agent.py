@@ -3,7 +3,7 @@
 import pytest
 
 from agent_fsm import Agent, AgentHost, Context, Hooks, Query, State, Transition, Workflow, errors, events, tool
-from agent_fsm.testing import FakeClock, call
+from agent_fsm.testing import FakeClock, ScriptedModel, call
 from tests.support import Gate, agent_for, assert_sound, echo, texts
 
 
@@ -86,7 +86,7 @@ async def test_a_swapped_agents_deadline_waits_for_that_agent(store):
         machine = await host.open("c")
         assert not await machine.cancel() and machine.workflow_state == "Waiting"
         machine.agent = base.replace(deps="acme")
-        await clock.advance(60)
+        await clock.advance(0)
     assert entered == ["acme"]
 
 
@@ -131,4 +131,33 @@ async def test_recovery_leaves_a_turn_whose_agent_was_swapped_in_the_middle(stor
     await host.aclose(grace=0)
     async with AgentHost(agent_for(), store=store) as host:
         assert await host.recover() == []
-    assert not any(isinstance(event, events.TurnResumed) for event in await store.read("c"))
+        assert not any(isinstance(event, events.TurnResumed) for event in await store.read("c"))
+        (machine := await host.open("c")).agent = agent_for("At last.")
+    assert machine.history[-1].text == "At last."
+
+
+async def test_a_cancel_frees_a_swapped_conversation_that_has_a_deadline_in_its_queue(store):
+    clock, gate, base = FakeClock(), Gate(), timed([])
+    host = AgentHost(base, store=store, clock=clock)
+    (machine := await host.open("c")).agent = base.replace(model=ScriptedModel([gate]))
+    await machine.submit("go")
+    await gate.reached.wait()
+    await clock.advance(60)
+    await host.aclose(grace=0)
+    async with AgentHost(base, store=store, clock=clock) as host:
+        machine = await host.open("c")
+        assert await machine.cancel()
+        assert (await machine.start()).workflow_state == "Late"
+
+
+async def test_a_sender_is_told_if_its_conversation_is_given_to_another_agent_while_it_waits(store):
+    gate = Gate()
+    async with AgentHost(agent_for([gate, "ok"], name="old"), store=store) as host:
+        machine = await host.open("c")
+        first, second = [await machine.submit(text) for text in ("one", "two")]
+        await gate.reached.wait()
+        await host.archive.migrate((await store.list())[0], agent="new")
+        gate.open()
+        assert (await first).text == "ok"
+        with pytest.raises(errors.WrongAgentError, match="'new'"):
+            await second

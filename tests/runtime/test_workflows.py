@@ -235,14 +235,15 @@ async def test_concurrent_writes_merge_or_the_later_call_is_told_that_it_was_ref
     async def write(n: int, context: Context):
         till = context.data
         await both.wait()
-        await until(lambda: len(heard) == n)
+        await until(lambda: n == 0 or machine.workflow_data != Till())
         change(till, n)
 
     hooks = Hooks(after_tool=lambda _, result: heard.append(result))
     step, workflow = [call("write", n=0), call("write", n=1)], Workflow([State("Only")], data=Till)
     agent = agent_for(step, "ok", tools=[write], workflow=workflow, tool_concurrency=2, hooks=hooks)
     async with AgentHost(agent, store=store) as host:
-        first, second = (await (await host.open("c")).process_message("go")).tool_results
+        machine = await host.open("c")
+        first, second = (await machine.process_message("go")).tool_results
     assert heard == [first, second] and (first.is_error, second.is_error) == (False, bool(refused))
     assert not refused or ("refused" in second.text and refused in second.text)
     async with AgentHost(agent, store=store) as host:

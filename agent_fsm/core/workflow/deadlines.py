@@ -11,8 +11,9 @@ from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import AgentError, TurnCancelledError
+from agent_fsm.core.errors import AgentError, IllegalTransitionError, TurnCancelledError
 from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.core.workflow.data import read
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import Transition
 from agent_fsm.core.workflow.position import Position, first_deadline
@@ -24,18 +25,24 @@ _SLACK = 0.01
 def check(batch: Batch, workflow: Workflow | None) -> None:
     """Queue a deadline that has passed, and don't let a pause for approval hold it up."""
     if workflow and batch.conversation.visit:
-        batch.add(queue_if_passed(batch.conversation, batch.now))
+        batch.add(queue_if_passed(batch.conversation, workflow, batch.now))
         batch.add(_end_pause(batch.conversation, workflow, batch.now))
 
 
-def queue_if_passed(conversation: Conversation, now: float) -> list[ev.Event]:
-    """Turn a deadline that has passed into a request for its move."""
+def queue_if_passed(conversation: Conversation, workflow: Workflow, now: float) -> list[ev.Event]:
+    """Turn a deadline that has passed into a request for its move.
+
+    If a deploy has left its guards unable to read the data, this raises, and the deadline stays.
+    """
     visit = conversation.visit
     if visit is None or visit.deadline is None or visit.deadline.at > now:
         return []
+    position, deadline = Position(workflow, conversation), visit.deadline
+    if workflow.data and any(transition.guard for transition in position.exits("deadline")):
+        read(workflow.data, conversation.data)
     message = ev.MessageAccepted(
-        message_id=f"deadline-{visit.deadline.seq}",
-        move=ev.MoveRequest(visit.deadline.trigger, visit=visit.entry.seq),
+        message_id=f"deadline-{deadline.seq}-{round(deadline.time * 1000)}",
+        move=ev.MoveRequest(deadline.trigger, visit=visit.entry.seq),
         when_busy="steer",
     )
     return decisions.accept(conversation, message, None)
@@ -60,22 +67,37 @@ def _end_pause(conversation: Conversation, workflow: Workflow, now: float) -> li
 
 
 def transition_for(position: Position, trigger: str, now: float) -> Transition:
-    """The transition that a deadline takes. If a deploy renamed it, that is whichever is overdue."""
-    if all(transition.trigger != trigger for transition in position.exits("deadline")):
-        elapsed = now - _entered(position) + _SLACK
-        for transition in position.legal("deadline"):
-            if (transition.seconds or 0) <= elapsed:
-                return transition
-    return position.choose(trigger, "deadline")
+    """The transition that a deadline takes: its own, or another that falls due at the same moment.
+
+    If a deploy has renamed its trigger, that is whichever is overdue.
+    """
+    length = _length(position, trigger, now)
+    is_renamed = all(each.trigger != trigger for each in position.exits("deadline"))
+    for transition in position.exits("deadline"):
+        seconds = transition.seconds or 0
+        is_own = is_renamed or transition.trigger == trigger
+        if (seconds == length or (is_own and seconds < length)) and position.holds(transition):
+            return transition
+    raise IllegalTransitionError(
+        f"The deadline '{trigger}' passed in the state '{position.state.name}', "
+        "but its move was not legal."
+    )
 
 
 def next_after(position: Position, trigger: str, now: float, message_id: str) -> list[ev.Event]:
     """Set the deadline that follows one whose move was not legal, if the state has another."""
-    entered = _entered(position)
-    elapsed = now - entered + _SLACK
+    workflow, state = position.workflow, position.state.name
+    return first_deadline(
+        workflow, state, _entered(position), message_id, _length(position, trigger, now)
+    )
+
+
+def _length(position: Position, trigger: str, now: float) -> float:
+    """The `after` of the deadline that has passed, as the workflow now has it."""
+    elapsed = now - _entered(position) + _SLACK
     lengths = [each.seconds or 0 for each in position.exits("deadline") if each.trigger == trigger]
-    dropped = max((seconds for seconds in lengths if seconds <= elapsed), default=elapsed)
-    return first_deadline(position.workflow, position.state.name, entered, message_id, dropped)
+    passed = [seconds for seconds in lengths if seconds <= elapsed]
+    return max(passed) if passed else min(lengths, default=elapsed)
 
 
 def _entered(position: Position) -> float:
