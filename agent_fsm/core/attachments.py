@@ -1,14 +1,17 @@
 """An image or a document as the journal knows it: by its hash, with its bytes kept elsewhere."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from typing import Self
+from typing import ClassVar, Self
 
 
 class _Stored:
-    # The store that holds the bytes keeps its way to read them in this slot.
-    __slots__ = ("_load",)
+    # Each conversation that holds the bytes keeps its way to read them in this slot.
+    __slots__ = ("_loads",)
+
+    read_error: ClassVar[type[Exception]] = LookupError
+    """`stores/content.py` sets it to StoreError. This file can't import that, as errors hold messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +36,35 @@ class Attachment(_Stored):
         return self.media_type.startswith("image/")
 
     async def read(self) -> bytes:
-        if self.data is not None:
-            return self.data
-        load: Callable[[], Awaitable[bytes]] | None = getattr(self, "_load", None)
-        if load is None:
-            raise LookupError(f"The bytes of {self.name or self.hash} did not come with it.")
-        return await load()
+        """The bytes, from any conversation that still has them. Raise StoreError if none has."""
+        data = self.data
+        if data is not None:
+            return data
+        failure = self.read_error(f"The bytes of {self.name or self.hash} did not come with it.")
+        for load in self._places:
+            try:
+                return await load()
+            except self.read_error as error:
+                failure = error
+        raise failure
 
     def keep_in(self, load: Callable[[], Awaitable[bytes]]) -> None:
-        """A store has the bytes, and this is how to read them. They leave memory."""
-        object.__setattr__(self, "_load", load)
+        """A store has the bytes, and this is how to read them. They leave memory.
+
+        Earlier places are kept: a conversation may share this object with its copy, and either may be deleted.
+        """
+        object.__setattr__(self, "_loads", (*self._places, load))
         object.__setattr__(self, "data", None)
+
+    @property
+    def _places(self) -> tuple[Callable[[], Awaitable[bytes]], ...]:
+        return getattr(self, "_loads", ())
+
+    def __copy__(self) -> Self:
+        """A copy can read the bytes too, and storing it leaves the original as it is."""
+        copy = replace(self)
+        object.__setattr__(copy, "_loads", self._places)
+        return copy
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()

@@ -2,12 +2,10 @@
 
 import io
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO
-
-from pydantic_core import from_json, to_json
 
 from agent_fsm.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.core import decisions
@@ -18,19 +16,16 @@ from agent_fsm.core.errors import (
     ConfigurationError,
     ConflictError,
     InputError,
-    StoreError,
     TurnCancelledError,
     UnknownConversationError,
 )
 from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.runtime import export_format
 from agent_fsm.runtime.inputs import MAX_ID_CHARS, check_id
-from agent_fsm.stores import codec
 from agent_fsm.stores.base import ConversationInfo, Query, Store
 
 _PAGE = 1000
 _MAX_LINKED_ID = 2 * MAX_ID_CHARS
-_MAX_LINE = 256 * 2**20
-_YEAR_3000 = 32_503_680_000
 _NOT_RESUMED = "The conversation was copied while this was unfinished."
 
 
@@ -66,15 +61,9 @@ class Archive:
             raise InputError(
                 "export writes to a file that is open in binary mode, as by open(path, 'wb')."
             )
+        written: set[str] = set()
         for member in await self._family(id):
-            events = await self.events(member)
-            header = {
-                "agent_fsm": codec.FORMAT_VERSION,
-                "conversation": member,
-                "events": len(events),
-            }
-            file.writelines([to_json(header), b"\n"])
-            file.writelines(codec.encode(event) + b"\n" for event in events)
+            await export_format.write(file, member, await self.events(member), written)
 
     async def import_file(
         self, path: str | os.PathLike[str], id: str | None = None, *, resume: bool = False
@@ -85,7 +74,7 @@ class Archive:
         """
         try:
             with Path(path).open(encoding="utf-8-sig") as file:
-                family = _read_export(iter(lambda: file.readline(_MAX_LINE), ""), str(path))
+                family = export_format.read(file, str(path))
         except (OSError, UnicodeError) as error:
             raise InputError(
                 f"{path} can't be read as UTF-8 text: {getattr(error, 'strerror', None) or error}."
@@ -205,52 +194,3 @@ def _settled(
             batch.add(decisions.deny_pending(batch.conversation, _NOT_RESUMED))
             batch.add(decisions.end(batch.conversation, TurnCancelledError(_NOT_RESUMED)))
     return [*events, *batch.events]
-
-
-def _read_export(lines: Iterable[str], name: str) -> dict[str, Sequence[ev.Event]]:
-    numbered: Iterator[tuple[int, str]] = (
-        (number, line) for number, line in enumerate(lines, 1) if line.strip()
-    )
-    family: dict[str, Sequence[ev.Event]] = {}
-    for number, line in numbered:
-        try:
-            header = from_json(line)
-            version, id, count = (
-                int(header["agent_fsm"]),
-                str(header["conversation"]),
-                int(header["events"]),
-            )
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"Line {number} of {name} is not the header of an exported conversation."
-            ) from error
-        if version > codec.FORMAT_VERSION:
-            raise InputError(
-                f"{name} is in format {version}, and this release reads up to {codec.FORMAT_VERSION}. Upgrade it."
-            )
-        if family and (id in family or id.rpartition("/")[0] not in family):
-            raise InputError(
-                f"Line {number} of {name} starts a second conversation, {id!r}. Import one file for each."
-            )
-        events: list[ev.Event] = []
-        for _, (number, line) in zip(range(count), numbered, strict=False):
-            events += _read_line(line, f"Line {number} of {name}")
-        if len(events) != count or not events:
-            raise InputError(
-                f"{name} is cut short: it has {len(events)} of the {count} events of {id!r}."
-            )
-        family[id] = codec.upgrade(events, version)
-    if not family:
-        raise InputError(f"{name} is empty.")
-    return family
-
-
-def _read_line(line: str, source: str) -> Sequence[ev.Event]:
-    try:
-        # It is read again as it would be stored, since a NaN can be read but not stored.
-        events = codec.decode(map(codec.encode, codec.decode([line.encode()], source)), source)
-    except StoreError as error:
-        raise InputError(str(error)) from None
-    if not all(0 <= event.time < _YEAR_3000 for event in events):
-        raise InputError(f"{source} has a time that is not in seconds since 1970.")
-    return events

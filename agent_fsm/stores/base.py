@@ -112,7 +112,10 @@ class Store(Protocol):
     """Journals by conversation id. Any event loop may call it. Every method raises StoreError when it fails."""
 
     def append(self, id: str, events: Sequence[ev.Event]) -> Awaitable[None]:
-        """Store all of the events durably, or none. Raise ConflictError unless they are numbered from the end."""
+        """Store all of the events durably, or none. Raise ConflictError unless they are numbered from the end.
+
+        That includes the bytes of their attachments, which `codec.encode` writes inline and `content.py` keeps apart.
+        """
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[ev.Event]:
         """The events that follow a sequence number. An unknown conversation has none."""

@@ -2,18 +2,25 @@
 
 This is the stored format. Adding an event or a field, or changing what one means, needs a new
 FORMAT_VERSION, so that an older release refuses the data rather than misreads it. `upgrade.py` reads the older ones.
+
+An attachment that still holds its bytes has them under "data", in base64, so a simple store need not know of
+attachments. One that keeps the bytes apart, as `content.py` does, passes `content=False`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import GetCoreSchemaHandler, GetPydanticSchema, TypeAdapter, ValidationError
-from pydantic_core import CoreSchema, core_schema
+from pydantic import ConfigDict, GetCoreSchemaHandler, GetPydanticSchema, TypeAdapter, ValidationError
+from pydantic_core import CoreSchema, SchemaSerializer, core_schema
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import StoreError
+from agent_fsm.stores.content import attachments_in, check
 from agent_fsm.stores.upgrade import from_format_1
 
 FORMAT_VERSION = 2
@@ -36,16 +43,19 @@ class Row(NamedTuple):
     events: bytes
 
 
-def encode(event: ev.Event) -> bytes:
-    """One event as a JSON object on one line."""
-    opening, to_json = _writer(type(event).__name__)
+def encode(event: ev.Event, content: bool = True) -> bytes:
+    """One event as a JSON object on one line. Without `content`, the bytes of its attachments are left out."""
+    opening, to_json = _writer(type(event).__name__, content)
     return opening + to_json(event, exclude_none=True, warnings=False)[1:]
 
 
-def encode_rows(events: Sequence[ev.Event]) -> list[Row]:
+def encode_rows(events: Sequence[ev.Event], content: bool = True) -> list[Row]:
     """An append as rows. Each has JSON objects with commas between, so that several rows can be decoded together."""
     parts = (events[start : start + ROW_EVENTS] for start in range(0, len(events), ROW_EVENTS))
-    return [Row(part[0].seq - 1, part[-1].seq, FORMAT_VERSION, b",".join(map(encode, part))) for part in parts]
+    return [
+        Row(part[0].seq - 1, part[-1].seq, FORMAT_VERSION, b",".join([encode(event, content) for event in part]))
+        for part in parts
+    ]
 
 
 def decode_rows(rows: Sequence[Row], after: int, limit: int | None, end: int, source: str) -> list[ev.Event]:
@@ -75,16 +85,37 @@ def check_version(version: int, source: str) -> None:
 def decode(runs: Iterable[bytes], source: str) -> list[ev.Event]:
     """The events in some JSON, as they were written. An error says that they came from `source`."""
     try:
-        return _reader().validate_json(b"[%s]" % b",".join(runs))
+        events = _reader().validate_json(b"[%s]" % b",".join(runs))
     except ValidationError as error:
         fault = error.errors(include_input=False)[0]
         place = ".".join(map(str, fault["loc"][1:]))
         raise StoreError(f"{source} holds an event that can't be read: {place} {fault['msg']}.") from None
+    for file in attachments_in(events):
+        check(file, file.data, source)
+    return events
 
 
 @cache
-def _writer(name: str) -> tuple[bytes, Callable[..., bytes]]:
-    return b'{"type":"%s",' % name.encode(), TypeAdapter(_TYPES[name]).serializer.to_json
+def _writer(name: str, content: bool) -> tuple[bytes, Callable[..., bytes]]:
+    schema = TypeAdapter(_TYPES[name]).core_schema
+    for kind, field in _fields(schema):
+        if kind is Attachment and field["name"] == "data":
+            field["serialization_exclude"] = not content
+            field["schema"]["serialization"] = core_schema.plain_serializer_function_ser_schema(b64encode)
+        elif field["name"] in ("files", "images") and field["schema"].get("default") == ():
+            field["serialization_exclude_if"] = operator.not_
+    return b'{"type":"%s",' % name.encode(), SchemaSerializer(schema).to_json
+
+
+def _fields(schema: object) -> Iterator[tuple[type, dict[str, Any]]]:
+    """Each field of each dataclass in a pydantic core schema, at any depth."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "dataclass":
+            yield from ((schema["cls"], field) for field in schema["schema"]["fields"])
+        schema = list(schema.values())
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _fields(part)
 
 
 @cache
@@ -93,4 +124,6 @@ def _reader() -> TypeAdapter[list[ev.Event]]:
         choices = {name: handler.generate_schema(kind) for name, kind in _TYPES.items()}
         return core_schema.tagged_union_schema({**choices}, discriminator="type")
 
-    return TypeAdapter(list[Annotated[ev.Event, GetPydanticSchema(by_type)]])
+    return TypeAdapter(
+        list[Annotated[ev.Event, GetPydanticSchema(by_type)]], config=ConfigDict(val_json_bytes="base64")
+    )

@@ -5,9 +5,12 @@ import heapq
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import ConflictError
 from agent_fsm.core.events import Delta, Event
+from agent_fsm.stores import content
 from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Ownership, Query, info_changes
 from agent_fsm.stores.delivery import Listeners
 from agent_fsm.stores.per_process import ProcessKey, fork_safe_lock, this_process
@@ -19,10 +22,11 @@ _lock = fork_safe_lock()
 class MemoryStore:
     """Keeps journals in a dictionary. It is what a machine or a host uses unless it is given a store."""
 
-    __slots__ = ("_by_agent", "_children", "_done", "_hosts", "_infos", "_journals", "_listeners")
+    __slots__ = ("_by_agent", "_children", "_contents", "_done", "_hosts", "_infos", "_journals", "_listeners")
 
     def __init__(self) -> None:
         self._journals: dict[str, list[Event]] = {}
+        self._contents: dict[str, content.Contents] = {}
         self._infos: dict[str, ConversationInfo] = {}
         self._listeners = Listeners()
         self._done: asyncio.Future[None] | None = None
@@ -32,13 +36,16 @@ class MemoryStore:
         """The conversations that each agent has had. It is built by the first query that needs it."""
 
     def add(self, id: str, events: Sequence[Event]) -> None:
-        """`append`, with no event loop."""
+        """`append`, with no event loop. Bytes that are in another conversation are borrowed, not copied."""
         changes = info_changes(events)
+        files = content.attachments_in(events)
         with _lock:
             length = len(self._journals.get(id, ()))
             if length != events[0].seq - 1:
                 raise ConflictError(f"Conversation {id!r} ends at event {length}, not {events[0].seq - 1}.")
             self._journals.setdefault(id, []).extend(events)
+            if files:
+                self._keep(id, files, {file.hash: file.data for file in files if file.data is not None})
             if length == 0 and changes.get("parent"):
                 self._children.setdefault(changes["parent"], set()).add(id)
             if self._by_agent is not None:
@@ -46,6 +53,9 @@ class MemoryStore:
         self._listeners.notify([Notice(id, events[-1].seq, changes.get("deadline"))])
 
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
+        files = content.attachments_in(events)
+        if files:
+            return self._append_with_content(id, events, files)
         self.add(id, events)
         # A finished future lets the turn go on without a trip round the event loop.
         if self._done is None:
@@ -74,6 +84,7 @@ class MemoryStore:
             if id not in self._journals or seq not in (None, len(self._journals[id])):
                 return False
             del self._journals[id]
+            self._contents.pop(id, {}).clear()  # Attachments that are still in use refer to this dictionary.
             self._infos.pop(id, None)
             for ids in (self._by_agent or {}).values():
                 ids.discard(id)
@@ -91,6 +102,20 @@ class MemoryStore:
 
     async def aclose(self) -> None:
         pass
+
+    async def _append_with_content(self, id: str, events: Sequence[Event], files: Sequence[Attachment]) -> None:
+        contents = await content.gather(files, f"Conversation {id!r}")
+        borrowed = [file for file in files if file.data is None]
+        self.add(id, events)
+        with _lock:
+            if id in self._journals:  # Another thread may have deleted it by now.
+                self._keep(id, borrowed, contents)
+
+    def _keep(self, id: str, files: Sequence[Attachment], contents: content.Contents) -> None:
+        kept = self._contents.setdefault(id, {})
+        for hash, data in contents.items():
+            kept.setdefault(hash, data)
+        content.bind([file for file in files if file.hash in contents], partial(_fetch, kept), f"Conversation {id!r}")
 
     def _candidates(self, query: Query) -> Iterable[str]:
         """The ids that may match, from the narrowest index."""
@@ -114,6 +139,10 @@ class MemoryStore:
             if info.seq < len(journal):
                 info = self._infos[id] = replace(info, **info_changes(journal[info.seq :]))
             yield info
+
+
+async def _fetch(contents: content.Contents, hash: str) -> bytes | None:
+    return contents.get(hash)
 
 
 def _index_agents(index: dict[str, set[str]], id: str, events: Sequence[Event]) -> None:

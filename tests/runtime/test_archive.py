@@ -1,13 +1,17 @@
 import asyncio
+import base64
 import io
 import re
 from datetime import timedelta
 
 import pytest
 
-from agent_fsm import AgentHost, Archive, MemoryStore, errors, tool
+from agent_fsm import AgentHost, Archive, MemoryStore, errors, events, tool
+from agent_fsm.core.messages import AssistantMessage, UserMessage
 from agent_fsm.testing import FakeClock, call
 from tests import rich
+from tests.stores.test_conformance import numbered
+from tests.stores.test_content import PICTURE, TEXT, OwnStore, bytes_of, picture, text
 from tests.support import Gate, agent_for, assert_sound, echo, texts, until
 
 
@@ -139,3 +143,59 @@ async def test_pruning_takes_only_what_is_old_and_finished(store):
             await asyncio.sleep(0)
         assert await host.archive.prune(timedelta(days=10)) == 1
         assert [info.id async for info in host.archive.scan()] == ["new", "paused"]
+
+
+async def export_with_content(store):
+    """A conversation and its child, which have the same picture."""
+
+    def history(*files):
+        return events.HistoryImported((UserMessage("look", files=files), AssistantMessage("ok")))
+
+    await store.append("c", numbered(0, history(picture(), text(), picture())))
+    await store.append("c/call", numbered(0, history(picture()), events.ConversationLinked("c")))
+    file = io.BytesIO()
+    await Archive(store).export("c", file)
+    return file.getvalue()
+
+
+async def test_an_export_has_each_content_once_and_imports_and_forks_whole(store, tmp_path):
+    data = await export_with_content(store)
+    assert data.count(base64.b64encode(PICTURE)) == 1 and len(data) < 1.5 * len(PICTURE)
+    (tmp_path / "c.jsonl").write_bytes(data)
+    await Archive(store).delete("c")
+    for target in (store, OwnStore()):
+        await Archive(target).import_file(tmp_path / "c.jsonl", "copy")
+        assert await bytes_of(await target.read("copy/call")) == [PICTURE]
+        await Archive(target).fork("copy", "fork")
+        await Archive(target).delete("copy")
+        assert await bytes_of(await target.read("fork")) == [PICTURE, TEXT, PICTURE]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda lines: lines[:2], "lacks the content of the attachment 'shot.png'"),
+        (lambda lines: [*lines[:2], *lines[3:]], "Line 4 .* not the content"),
+        (lambda lines: [*lines[:2], lines[2][:500]], "Line 3 .* not the content"),
+        (lambda lines: [re.sub(rb'"data":"....', b'"data":"AAAA', line) for line in lines], "not match its hash"),
+        (lambda lines: [line.replace(b'"data":"', b'"data":"!') for line in lines], "Line 3 .* base64"),
+        (lambda lines: [line.replace(b"image/png", b"text/plain") for line in lines], "not UTF-8"),
+        (lambda lines: [line.replace(b'"size":1', b'"size":2') for line in lines], "size is wrong"),
+    ],
+)
+async def test_missing_or_damaged_content_is_refused_by_cause(damage, cause, tmp_path):
+    lines = (await export_with_content(MemoryStore())).splitlines()
+    (tmp_path / "bad.jsonl").write_bytes(b"\n".join(damage(lines)))
+    store = MemoryStore()
+    with pytest.raises(errors.InputError, match=cause):
+        await Archive(store).import_file(tmp_path / "bad.jsonl")
+    assert await store.list() == []
+
+
+async def test_pruning_erases_content(store):
+    await export_with_content(store)
+    journals = [await store.read(id) for id in ("c", "c/call")]
+    assert await Archive(store).prune(timedelta(days=1)) == 1
+    for journal in journals:
+        with pytest.raises(errors.StoreError, match="no longer has the bytes"):
+            await bytes_of(journal)

@@ -159,10 +159,10 @@ async def test_an_old_event_continues_if_it_has_the_time_of_the_one_before_where
                 assert [event.continues for event in await store.read("copy", after, limit)] == expected[after:][:limit]
 
 
-async def test_an_old_export_gains_only_continues():
+async def test_an_old_export_only_gains_continues_and_loses_empty_images():
     store = MemoryStore()
     await Archive(store).import_file(FORMATS / "1.jsonl")
-    header, *lines = map(json.loads, (FORMATS / "1.jsonl").read_bytes().splitlines())
+    header, *lines = map(json.loads, (FORMATS / "1.jsonl").read_bytes().replace(b'"images":[],', b"").splitlines())
     expected = lines[: header["events"]]
     for before, event in pairwise(expected):
         if event["time"] == before["time"]:

@@ -163,6 +163,22 @@ async def test_deltas_of_any_size_reach_other_stores_whole_and_in_order_and_neve
     assert "".join(notice.delta.text for notice in heard[1:-1]) == "".join(pieces)
 
 
+async def test_each_line_of_progress_arrives_as_one_delta(postgres_url):
+    said = [("half", "a"), ("half", "a"), ("", "a"), ("done", "b"), ("🙂\0" * 9000, "")]
+    lines = [events.ProgressDelta(text, 1, call_id, message_id="m") for text, call_id in said]
+    heard = []
+    async with aclosing(PostgresStore(postgres_url)) as sender, aclosing(PostgresStore(postgres_url)) as other:
+        stop = await other.watch(heard.append)
+        for line in lines:
+            sender.relay("c", 0, line)
+        await sender.append("c", notes(0, 1))
+        await until(lambda: heard and heard[-1].delta is None)
+        stop()
+    *whole, cut = (notice.delta for notice in heard[:-1])
+    assert whole == lines[:-1]
+    assert cut.text.startswith("🙂\0" * 700) and cut.text.endswith(" [cut]")
+
+
 async def test_a_delta_that_arrives_during_a_slow_commit_is_sent_after_it(postgres_url):
     heard = []
     async with aclosing(PostgresStore(postgres_url)) as sender, aclosing(PostgresStore(postgres_url)) as other:

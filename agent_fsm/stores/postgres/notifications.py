@@ -22,7 +22,8 @@ from agent_fsm.stores.postgres.pool import Pool
 _MAX_PAYLOAD = 7999
 _CHECK_FOR_LISTENERS = 1.0
 """Seconds for which the connection may outlast its last listener."""
-_DELTAS = {kind.__name__: kind for kind in (ev.TextDelta, ev.ReasoningDelta)}
+_CUT = " [cut]"
+_DELTAS = {kind.__name__: kind for kind in (ev.TextDelta, ev.ReasoningDelta, ev.ProgressDelta)}
 
 
 class Relayed(NamedTuple):
@@ -41,10 +42,14 @@ class Payloads:
         self._serials = itertools.count()  # Postgres delivers only one of a transaction's identical payloads.
 
     def encode(self, deltas: Iterable[Relayed]) -> Iterator[str]:
-        """A conversation's consecutive deltas are joined if they differ only in their text."""
+        """A conversation's consecutive deltas are joined if they differ only in their text, except for progress."""
         by_conversation = sorted(deltas, key=lambda relayed: relayed.id)
         for header, group in itertools.groupby(by_conversation, key=_header):
-            yield from self._split(header, well_formed("".join(relayed.delta.text for relayed in group)))
+            run = [relayed.delta for relayed in group]
+            if isinstance(run[0], ev.ProgressDelta):
+                yield from (self._cut(header, well_formed(delta.text)) for delta in run)
+            else:
+                yield from self._split(header, well_formed("".join(delta.text for delta in run)))
 
     def decode(self, payload: str) -> Notice | None:
         """Deltas that were sent from here make no notice, and nor does another program's NOTIFY."""
@@ -55,12 +60,23 @@ class Payloads:
         match fields:
             case [id, seq, deadline]:
                 return Notice(id, seq, deadline)
-            case [sender, _, id, seq, kind, attempt, message_id, text] if sender != self._sender:
-                return Notice(id, seq, delta=_DELTAS[kind](text, attempt, message_id=message_id))
+            case [sender, _, id, seq, kind, attempt, message_id, *call_id, text] if sender != self._sender:
+                return Notice(id, seq, delta=_DELTAS[kind](text, attempt, *call_id, message_id=message_id))
         return None
 
+    def _payload(self, header: tuple[object, ...], text: str) -> bytes:
+        return to_json([self._sender, next(self._serials), *header, text])
+
+    def _cut(self, header: tuple[object, ...], text: str) -> str:
+        """One payload, as two would be read as two lines."""
+        payload = self._payload(header, text)
+        while text and len(payload) > _MAX_PAYLOAD:
+            text = text[: len(text) * _MAX_PAYLOAD // len(payload)]
+            payload = self._payload(header, text + _CUT)
+        return payload.decode()
+
     def _split(self, header: tuple[object, ...], text: str) -> Iterator[str]:
-        payload = to_json([self._sender, next(self._serials), *header, text])
+        payload = self._payload(header, text)
         if len(payload) <= _MAX_PAYLOAD:
             yield payload.decode()
         elif len(text) > 1:
@@ -71,7 +87,8 @@ class Payloads:
 
 def _header(relayed: Relayed) -> tuple[object, ...]:
     id, seq, delta = relayed
-    return id, seq, type(delta).__name__, delta.attempt, delta.message_id
+    header = id, seq, type(delta).__name__, delta.attempt, delta.message_id
+    return (*header, delta.call_id) if isinstance(delta, ev.ProgressDelta) else header
 
 
 class Notifications(DedicatedConnection):

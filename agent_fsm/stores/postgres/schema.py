@@ -46,6 +46,20 @@ BEGIN
 END $$;
 """
 
+# `keep` is a function so that it sees a conversation that `append` has made earlier in the same statement.
+_CONTENTS = """
+CREATE TABLE agent_fsm.contents (
+    conversation bigint REFERENCES agent_fsm.conversations ON DELETE CASCADE,
+    hash text COLLATE "C", data bytea NOT NULL, PRIMARY KEY (conversation, hash));
+
+CREATE FUNCTION agent_fsm.keep(_id text, _hashes text[], _data bytea[]) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_fsm.contents SELECT number, given.* FROM agent_fsm.conversations, unnest(_hashes, _data) given
+    WHERE id = _id ON CONFLICT DO NOTHING;
+    RETURN true;
+END $$;
+"""
+
 # `lease.py` explains these. `missing_for` gives the seconds for which a host's lock has been known to be free.
 # It is null while the lock is held, and infinite for a host that has closed.
 _LEASES = """
@@ -68,6 +82,7 @@ END $$;
 _NEW_IN_FORMAT_2 = f"""
 CREATE INDEX by_agent ON agent_fsm.conversations (agent, id) WHERE agent IS NOT NULL;
 {_APPEND}
+{_CONTENTS}
 {_LEASES}
 """
 

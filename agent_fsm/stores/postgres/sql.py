@@ -18,10 +18,18 @@ KEEPALIVES = "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET 
 LISTEN = "LISTEN agent_fsm"
 NOTIFY = "SELECT count(pg_notify('agent_fsm', payload)) FROM unnest(%(payloads)b::text[]) payload"
 
-APPEND = f"""
-SELECT agent_fsm.append(id, start, changes::json, token, events, {FORMAT_VERSION})
-FROM unnest(%(id)b::text[], %(start)b::bigint[], %(changes)b::text[], %(token)b::bigint[], %(events)b::bytea[])
+_APPEND = f"agent_fsm.append(id, start, changes::json, token, events, {FORMAT_VERSION})"
+_GIVEN = """
+unnest(%(id)b::text[], %(start)b::bigint[], %(changes)b::text[], %(token)b::bigint[], %(events)b::bytea[])
     AS given (id, start, changes, token, events)
+"""
+APPEND = f"SELECT {_APPEND} FROM {_GIVEN}"
+APPEND_WITH_CONTENT = f"""
+SELECT CASE WHEN {_APPEND} THEN agent_fsm.keep(id, %(hashes)b::text[], %(data)b::bytea[]) ELSE false END FROM {_GIVEN}
+"""
+FETCH = """
+SELECT data FROM agent_fsm.conversations JOIN agent_fsm.contents ON conversation = number
+WHERE id = %(id)s AND hash = %(hash)s
 """
 DELETE = """
 DELETE FROM agent_fsm.conversations WHERE id = %(id)s AND seq = coalesce(%(seq)s::bigint, seq)

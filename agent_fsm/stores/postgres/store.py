@@ -7,7 +7,7 @@ from typing import Any
 from agent_fsm.core.errors import StoreError
 from agent_fsm.core.events import Delta, Event
 from agent_fsm.extras import needs_extra
-from agent_fsm.stores import codec
+from agent_fsm.stores import codec, content
 from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query
 from agent_fsm.stores.per_process import PerProcess
 from agent_fsm.stores.postgres import background, sql
@@ -39,13 +39,20 @@ class PostgresStore:
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
         if self._read_only:
             return self._refuse_write()
-        return self._clients.get().writer.append(id, events)
+        writer = self._clients.get().writer
+        files = content.attachments_in(events)
+        if not files:
+            return writer.append(id, events, {})
+        return content.store(files, partial(writer.append, id, events), partial(self._fetch, id), self._describe(id))
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[Event]:
         found = await self._select(partial(sql.reading, id, after, limit))
         end = found[0][0] if found else 0
         rows = [codec.Row(*row[1:]) for row in found if row[1] is not None]
-        return codec.decode_rows(rows, after, limit, end, f"Conversation {id!r} in {self._name}")
+        source = self._describe(id)
+        events = codec.decode_rows(rows, after, limit, end, source)
+        content.bind(content.attachments_in(events), partial(self._fetch, id), source)
+        return events
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
         return [ConversationInfo(*row) for row in await self._select(partial(sql.listing, query, after, limit))]
@@ -76,6 +83,13 @@ class PostgresStore:
 
     async def _select(self, statement: Callable[[int], sql.Statement]) -> Sequence[Any]:
         return await background.run(self._clients.get().pool.select(statement))
+
+    async def _fetch(self, id: str, hash: str) -> bytes | None:
+        found = await background.run(self._clients.get().pool.run(sql.FETCH, {"id": id, "hash": hash}))
+        return found[0][0] if found else None
+
+    def _describe(self, id: str) -> str:
+        return f"Conversation {id!r} in {self._name}"
 
     async def _refuse_write(self) -> None:
         raise StoreError(f"The store {self._name} can't be changed: it was opened as read-only.")

@@ -16,6 +16,7 @@ from agent_fsm.core.errors import ConflictError, StoreError
 from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import Write, info_changes
+from agent_fsm.stores.content import Contents
 from agent_fsm.stores.delivery import resolve
 from agent_fsm.stores.postgres import background, sql
 from agent_fsm.stores.postgres.notifications import Payloads, Relayed
@@ -27,13 +28,14 @@ _LINGER = 0.01
 
 
 class _Append(NamedTuple):
-    """The arguments of the SQL function `agent_fsm.append`."""
+    """The arguments of the SQL function `agent_fsm.append`, and the bytes of the events' attachments."""
 
     id: str
     start: int
     changes: str
     token: int
     events: bytes
+    contents: Contents
 
 
 class Writer:
@@ -49,11 +51,11 @@ class Writer:
         self._has_timer = False
         self._task: asyncio.Task[None] | None = None
 
-    def append(self, id: str, events: Sequence[Event]) -> Write:
+    def append(self, id: str, events: Sequence[Event], contents: Contents) -> Write:
         changes = to_json(info_changes(events)).decode()
-        rows = b"\n".join(row.events for row in codec.encode_rows(events))
+        rows = b"\n".join(row.events for row in codec.encode_rows(events, content=False))
         future = Write()
-        self._appends.append((_Append(id, events[0].seq - 1, changes, secrets.randbits(63), rows), future))
+        self._appends.append((_Append(id, events[0].seq - 1, changes, secrets.randbits(63), rows, contents), future))
         if not self._is_awake:
             self._is_awake = True
             background.call(self._start)
@@ -98,9 +100,13 @@ class Writer:
                     return
 
     def _take_batch(self) -> list[tuple[_Append, Write]]:
-        batch = []
+        """An append with content goes alone, as it may be large."""
+        batch: list[tuple[_Append, Write]] = []
         size = 0
         while self._appends and size <= _BATCH_BYTES:
+            if self._appends[0][0].contents:
+                batch = batch or [self._appends.popleft()]
+                break
             append, future = self._appends.popleft()
             batch.append((append, future))
             size += len(append.events)
@@ -115,8 +121,10 @@ class Writer:
     async def _commit(self, appends: Sequence[_Append]) -> Sequence[StoreError | None]:
         """Store a batch, and return each append's error."""
         arrays = {field: [getattr(append, field) for append in appends] for field in _Append._fields}
+        contents = appends[0].contents
+        arrays.update(hashes=list(contents), data=list(contents.values()))
         try:
-            rows = await self._pool.run(sql.APPEND, arrays)
+            rows = await self._pool.run(sql.APPEND_WITH_CONTENT if contents else sql.APPEND, arrays)
         except Exception as error:
             return [StoreError(self._explain(error)) for _ in appends]
         return [

@@ -11,6 +11,7 @@ from typing import Any
 from agent_fsm.core.errors import ConflictError, StoreError
 from agent_fsm.stores.base import INFO_FIELDS, ConversationInfo, Notice, Query
 from agent_fsm.stores.codec import FORMAT_VERSION, Row
+from agent_fsm.stores.content import Contents
 from agent_fsm.stores.sqlite import schema
 from agent_fsm.stores.sqlite.changes import Changes
 from agent_fsm.stores.upgrade import columns, rows_after
@@ -82,7 +83,7 @@ class SQLiteFile:
         """A conversation's number, if it has one, and that of its last event."""
         return self.db.execute("SELECT number, seq FROM conversations WHERE id = ?", (id,)).fetchone() or (None, 0)
 
-    def append(self, id: str, changes: dict[str, Any], rows: Sequence[Row]) -> None:
+    def append(self, id: str, changes: dict[str, Any], rows: Sequence[Row], contents: Contents) -> None:
         """Add one append to the open transaction. A conflict raises before anything is written."""
         number, end = self._find(id)
         if end != rows[0].start:
@@ -96,6 +97,8 @@ class SQLiteFile:
             sql = f"UPDATE conversations SET {' = ?, '.join(values)} = ? WHERE number = ?"
         self.db.executemany(_ADD_ROW, [(number, *row) for row in rows])
         self.db.execute(sql, (*values.values(), number))
+        for hash, data in contents.items():
+            self.db.execute("INSERT OR IGNORE INTO contents VALUES (?, ?, ?)", (number, hash, data))
         self._changes.remember(number, id)
 
     def delete(self, id: str, seq: int | None) -> bool:
@@ -104,6 +107,7 @@ class SQLiteFile:
             return False
         self.db.execute(_ADD_ROW, (number, *_TOMBSTONE))  # It goes first, to get a higher row id than any other.
         self.db.execute("DELETE FROM appends WHERE conversation = ? AND seq > 0", (number,))
+        self.db.execute("DELETE FROM contents WHERE conversation = ?", (number,))
         self.db.execute("DELETE FROM conversations WHERE number = ?", (number,))
         self._changes.remember(number, id)
         return True
@@ -136,6 +140,11 @@ class SQLiteFile:
                     if limit is not None and row.seq >= after + limit:
                         break
         return rows, end
+
+    def fetch(self, id: str, hash: str) -> bytes | None:
+        sql = "SELECT data FROM conversations JOIN contents ON conversation = number WHERE id = ? AND hash = ?"
+        data: bytes | None = self._one(sql, id, hash)
+        return data
 
     def list(self, query: Query, after: str, limit: int) -> Sequence[ConversationInfo]:
         with self._reading() as version:

@@ -13,6 +13,8 @@ EMPTY = 0
 
 _NEW_IN_FORMAT_2 = [
     "CREATE INDEX by_agent ON conversations (agent, id) WHERE agent IS NOT NULL",
+    """CREATE TABLE contents (
+        conversation INTEGER NOT NULL, hash TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (conversation, hash))""",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 ]
 

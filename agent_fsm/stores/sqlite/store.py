@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent_fsm.core.errors import StoreError
 from agent_fsm.core.events import Delta, Event
-from agent_fsm.stores import codec
+from agent_fsm.stores import codec, content
 from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query, info_changes
 from agent_fsm.stores.per_process import PerProcess
 from agent_fsm.stores.sqlite.file import SQLiteFile
@@ -44,13 +44,17 @@ class SQLiteStore:
         return self._threads.get()
 
     def append(self, id: str, events: Sequence[Event]) -> Awaitable[None]:
-        changes = info_changes(events)
-        rows = codec.encode_rows(events)
-        return self._thread.write(lambda file: file.append(id, changes, rows))
+        files = content.attachments_in(events)
+        if not files:
+            return self._write(id, events, {})
+        return content.store(files, partial(self._write, id, events), partial(self._fetch, id), self._describe(id))
 
     async def read(self, id: str, after: int = 0, limit: int | None = None) -> Sequence[Event]:
         rows, end = await self._thread.run(lambda file: file.read(id, after, limit))
-        return codec.decode_rows(rows, after, limit, end, f"Conversation {id!r} in {self.path}")
+        source = self._describe(id)
+        events = codec.decode_rows(rows, after, limit, end, source)
+        content.bind(content.attachments_in(events), partial(self._fetch, id), source)
+        return events
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
         return await self._thread.run(lambda file: file.list(query, after, limit))
@@ -80,3 +84,14 @@ class SQLiteStore:
 
     async def aclose(self) -> None:
         await self._thread.aclose()
+
+    def _write(self, id: str, events: Sequence[Event], contents: content.Contents) -> Awaitable[None]:
+        changes = info_changes(events)
+        rows = codec.encode_rows(events, content=False)
+        return self._thread.write(lambda file: file.append(id, changes, rows, contents))
+
+    async def _fetch(self, id: str, hash: str) -> bytes | None:
+        return await self._thread.run(lambda file: file.fetch(id, hash))
+
+    def _describe(self, id: str) -> str:
+        return f"Conversation {id!r} in {self.path}"
