@@ -8,7 +8,6 @@ import asyncio
 import json
 import os
 import random
-import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,9 +17,8 @@ from aiohttp.test_utils import RawTestServer
 from pydantic import BaseModel, Field
 
 from agent_fsm import Agent, AgentHost, Event, Limits, Model, OpenAIChat, RetryPolicy, SQLiteStore, events, goal
-from agent_fsm.cli.terminal import Screen, plain_errors
+from agent_fsm.cli.terminal import plain_errors, printable
 from agent_fsm.models.base import Completion, Request, Sink
-from agent_fsm.models.providers import resolve_model
 
 
 class Progress(BaseModel):
@@ -50,7 +48,7 @@ def reached(progress: Progress) -> bool:
 
 def make_agent(model: Model | str, faults: Iterable[str | None] = ()) -> Agent:
     return Agent(
-        FlakyNetwork(resolve_model(model), faults),
+        FlakyNetwork(Agent(model).model, faults),
         workflow=goal(Progress, Step, prompt=prompt, apply=apply, until=reached),
         retry=RetryPolicy(attempts=8, first_wait=0.2),
         max_steps=50,
@@ -100,22 +98,21 @@ MODEL = os.environ.get("AGENT_FSM_MODEL") or "local:HuggingFaceTB/SmolLM2-135M-I
 agent = make_agent(MODEL, random_faults(0.3))
 
 
-async def show(happenings: AsyncIterator[Event], screen: Screen) -> None:
+async def show(happenings: AsyncIterator[Event]) -> None:
     async for event in happenings:
         if isinstance(event, events.DataChanged):
-            screen.say(", ".join(f"{field} = {value}" for _, (field,), value in event.patch))
+            print(", ".join(f"{field} = {value}" for _, (field,), value in event.patch), flush=True)
         elif isinstance(event, events.ModelFailed) and event.retry_in is not None:
-            screen.say((f"  retrying in {event.retry_in:.1f} s: {event.error.message}", "yellow"))
+            print(printable(f"  retrying in {event.retry_in:.1f} s: {event.error.message}"), flush=True)
 
 
 async def run(agent: Agent, store: Path | None) -> None:
-    screen = Screen(sys.stdout)
     async with AgentHost(agent, store=store and SQLiteStore(store)) as host:
         machine = await host.open("goal")
-        showing = asyncio.create_task(show(machine.subscribe(), screen))
+        showing = asyncio.create_task(show(machine.subscribe()))
         await machine.start()  # After a crash, this goes on from the last step that was stored.
     await showing
-    screen.say(f"Reached {machine.workflow_data.total}, for a target of {machine.workflow_data.target}.")
+    print(f"Reached {machine.workflow_data.total}, for a target of {machine.workflow_data.target}.")
 
 
 if __name__ == "__main__":

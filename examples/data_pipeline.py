@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import csv
 import hashlib
+import io
 import json
 import os
 import re
@@ -16,8 +17,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from bs4 import UnicodeDammit
 from pydantic import BaseModel
 
 from agent_fsm import (
@@ -59,12 +61,14 @@ class Job:
     output: Path
     column: str = "review"
     concurrency: int = 4
+    header_line: int | None = None
 
     @cached_property
     def folder(self) -> Path:
         """Work in progress. It is named for the input, so that a changed file never resumes another's run."""
+        settings = os.fsencode(f"{self.column}{self.header_line or ''}")
         with self.source.open("rb") as file:
-            digest = hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(self.column))).hexdigest()
+            digest = hashlib.file_digest(file, lambda: hashlib.sha256(settings)).hexdigest()
         return self.output.with_name(f"{self.output.name}.{digest[:12]}.work")
 
     @cached_property
@@ -80,35 +84,76 @@ class Job:
 JobContext = Context[tuple[Job, Agent[Verdict]], Progress]
 
 
-def read_table(path: Path, column: str) -> Iterator[tuple[list[str], str]]:
-    """The header and then each row, as its cells and its text. The header is the first line that names the column."""
+def read_table(job: Job) -> Iterator[tuple[list[str], str]]:
+    """The header and then each row, as its cells and its text."""
+    text = UnicodeDammit(job.source.read_bytes(), user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup
+    if "\0" in text[:16]:  # As in an xlsx or xls file.
+        raise ToolError(f"{job.source} is not a text file. Save it as CSV.")
+    lines = io.StringIO(text, newline="").readlines()
+    header = find_header(lines, job)
+    reader = csv.reader(lines[header.line - 1 :], delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    width = header.width
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            skipped, delimiter, index = find_header(file, column)
-            reader, width = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True), 0
-            for cells in (cells for cells in reader if "".join(cells).strip()):
-                width = width or len(cells)
-                if "".join(cells[width:]).strip():
-                    raise csv.Error("it has more cells than the header")
-                cells = (cells + [""] * width)[:width]
-                yield cells, cells[index].strip()
-    except UnicodeError:
-        raise ToolError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+        for cells in filter(filled, reader):
+            if filled(cells) > width:
+                raise csv.Error("it has more cells than the header")
+            cells = (cells + [""] * width)[:width]
+            yield cells, cells[header.column].strip()
     except csv.Error as error:
-        raise ToolError(f"{path}, line {skipped + reader.line_num}: {error}. Check its quotes.") from None
+        line = header.line - 1 + reader.line_num
+        advice = f"Check its quotes, and that line {header.line} is the header."
+        raise ToolError(f"{job.source}, line {line}: {error}. {advice}") from None
 
 
-def find_header(file, column: str) -> tuple[int, str, int]:
-    """Move to the header, and give the number of lines above it, the delimiter and the column's index."""
-    for skipped in range(20):
-        start, line = file.tell(), file.readline(csv.field_size_limit())
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [cell.strip().casefold() for cell in cells]
-            if names.count(column.casefold()) == 1:
-                file.seek(start)
-                return skipped, delimiter, names.index(column.casefold())
-    raise ToolError(f"{file.name} has no header with exactly one column named {column!r}. Name one with --column.")
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    column: int
+    width: int
+    rank: tuple[bool, int, bool]
+    """A title or a row can hold the column's name too. The header fits the rows, is the widest, and has no numbers."""
+
+
+def find_header(lines: list[str], job: Job) -> Header:
+    numbers = [job.header_line] if job.header_line else range(1, 21)
+    found = [h for n in numbers for delimiter in ",;\t|" if (h := header_at(lines, n, delimiter, job.column))]
+    if not found:
+        raise ToolError(
+            f"{job.source} has no header with exactly one column named {job.column!r}. Name one with --column."
+        )
+    best = max(found, key=lambda header: header.rank)
+    for other in (header for header in found if header.rank == best.rank and header.line > best.line):
+        if filled(best.names) == 1 and not "".join(lines[best.line : other.line - 1]).strip(',;|" \t\r\n'):
+            best = other  # A title directly above a table of one column.
+        elif filled(best.names) == 1 or other.names != best.names:
+            raise ToolError(
+                f"In {job.source}, line {best.line} or line {other.line} could be the header. "
+                "Choose one with --header-line."
+            )
+    return best
+
+
+def header_at(lines: list[str], line: int, delimiter: str, column: str) -> Header | None:
+    """A line as a header, if it names the column once."""
+    sample = [text[: csv.field_size_limit()] for text in lines[line - 1 : line + 20]]
+    try:
+        cells, *rows = list(csv.reader(sample, delimiter=delimiter, skipinitialspace=True)) or [[]]
+    except csv.Error:
+        return None
+    names, column = [cell.strip().casefold() for cell in cells], column.strip().casefold()
+    if names.count(column) != 1:
+        return None
+    fits = filled(names) <= max(map(len, filter(filled, rows)), default=len(names))
+    has_numbers = any(re.search(r"\b\d+\b", name) for name in names if name != column)
+    # Excel pads a title with empty cells. Those of a real header are columns that have no name.
+    width = len(names) if sum(map(bool, names)) > 1 else filled(names)
+    return Header(line, delimiter, names, names.index(column), width, (fits, filled(names), not has_numbers))
+
+
+def filled(cells: list[str]) -> int:
+    """The number of cells, up to the last that is not blank."""
+    return max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 def as_text(cell: str) -> str:
@@ -120,7 +165,7 @@ def as_text(cell: str) -> str:
 async def load(context: JobContext) -> None:
     job, _ = context.deps
     with job.database:
-        for n, (cells, text) in enumerate(read_table(job.source, job.column)):
+        for n, (cells, text) in enumerate(read_table(job)):
             job.database.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, NULL, '')", (n, json.dumps(cells), text))
     context.data.rows, context.data.done = n, 0  # Row 0 is the header.
 
@@ -229,12 +274,16 @@ if __name__ == "__main__":
     parser.add_argument("source", nargs="?", type=Path, default=SAMPLE.source, help="default: the sample reviews")
     parser.add_argument("--output", "-o", type=Path, default=SAMPLE.output, help="default: %(default)s")
     parser.add_argument("--column", default=SAMPLE.column, help="the column of text (default: %(default)s)")
+    parser.add_argument("--header-line", type=int, metavar="N", help="the header's line (default: it is found)")
     parser.add_argument("--concurrency", type=int, default=SAMPLE.concurrency, help="default: %(default)s")
     parser.add_argument("--model", default=MODEL, help="default: %(default)s")
     options = parser.parse_args()
     if options.concurrency < 1:
         parser.error("--concurrency must be at least 1")
+    if options.header_line is not None and options.header_line < 1:
+        parser.error("--header-line must be at least 1")
     if options.output.is_dir() or options.output.resolve() == options.source.resolve():
         parser.error("--output must be a file, and not the source")
+    job = Job(options.source, options.output, options.column, options.concurrency, options.header_line)
     with plain_errors():
-        asyncio.run(run(options.model, Job(options.source, options.output, options.column, options.concurrency)))
+        asyncio.run(run(options.model, job))

@@ -11,8 +11,7 @@ from urllib.request import BaseHandler, build_opener, install_opener
 from urllib.response import addinfourl
 from xml.etree import ElementTree
 
-from agent_fsm import ToolError
-from agent_fsm.extras import needs_extra
+from agent_fsm import File, ToolError, errors
 
 ARXIV_URL = "https://export.arxiv.org/api/query"
 MAX_CHARS = 12_000
@@ -34,8 +33,10 @@ class Arxiv:
     """The `arxiv` package pages, retries, and keeps to arXiv's limit of one request in three seconds."""
 
     def __init__(self, url: str = ARXIV_URL) -> None:
-        with needs_extra("examples"):
+        try:
             import arxiv
+        except ImportError as error:
+            raise ToolError('Searching arXiv needs the examples extra: pip install ".[examples]"') from error
         self._url, self._inspector = url, _Inspector()
         self._client = arxiv.Client()
         self._client.query_url_format = url.replace("{", "%7B").replace("}", "%7D") + ("&{}" if "?" in url else "?{}")
@@ -124,14 +125,12 @@ class Folder:
 
 def _read(path: Path, link: str) -> Paper:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARS + 1)
-    except UnicodeError:
-        text = "\0"
-    except OSError as error:
-        return Paper(path.name, link, fault=f"It can't be read: {error.strerror}.")
-    if "\0" in text:
-        return Paper(path.name, link, fault="It is not UTF-8 text. Save it as UTF-8.")
+        file = File(path).attachment
+    except errors.InputError as error:
+        return Paper(path.name, link, fault=str(error))
+    if file.media_type != "text/plain":
+        return Paper(path.name, link, fault="It is a PDF, not text.")
+    text = re.sub(r"\r\n?", "\n", file.data.decode())
     if not text.strip():
         return Paper(path.name, link, fault="It is empty.")
     note = f"Only the first {MAX_CHARS:,} characters were read." if len(text) > MAX_CHARS else ""

@@ -8,7 +8,7 @@ import pytest
 
 from agent_fsm import AgentError, AgentHost, ChatAgentStateMachine, ModelError, SQLiteStore
 from agent_fsm.testing import ScriptedModel
-from examples.data_pipeline import BATCH, Job, make_agent, run
+from examples.data_pipeline import BATCH, Job, make_agent, read_table, run
 from tests.cli.shell import Shell, example, until
 from tests.wire_server import HANG, WireServer, answer, stream
 
@@ -57,6 +57,9 @@ def table(job):
         'sep=;\nid;review\n1;good, café\n2;"bad\nday"\n',
         'Reviews of March\n\nid\treview\n1\tgood, café\t\n\t\n2\t"bad\nday"\n\n',
         'id, review\n1, "good, café"\n2, "bad\nday"\n',
+        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-16"),
+        *(f"{title}\n{CLEAN}" for title in ["Review", "Review,\n,", "Review,May 2026", "Review, all shops, by day"]),
     ],
 )
 async def test_it_labels_a_file_however_it_was_saved_and_leaves_only_the_result(tmp_path, content, capsys):
@@ -75,14 +78,30 @@ async def test_it_labels_a_file_however_it_was_saved_and_leaves_only_the_result(
         ("Title\nid,review\n1,good, really\n", "line 3: it has more cells"),
         ('id,review\n1,"good\n2,bad\n', "unexpected end of data"),
         ("review\n" + "x" * 200_000, "line 2: field larger"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (b"PK\3\4\0", "not a text file"),
+        ("Review,\nid,text\n1,good\n", "that line 1 is the header"),
+        ("Review,May\n" + CLEAN, "line 1 or line 2 could be the header"),
+        ("review\ngood\nreview\n", "line 1 or line 3 could be the header"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 async def test_a_bad_file_is_refused_before_any_model_call(tmp_path, content, why):
     with pytest.raises(AgentError, match=why):
         await run(model := model_of(), job := job_for(tmp_path, content))
     assert not model.requests and not job.output.exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "rows"),
+    [
+        ("Review\n\nreview\ngood\n", None, ["good"]),
+        ("id,review\n1,review\n2,good\n", None, ["review", "good"]),
+        ("id,review,\n1,good,a note\n", None, ["good"]),
+        ("Review,May\nid,review\n1,good\n", 2, ["good"]),
+    ],
+)
+def test_the_header_is_told_from_a_title_or_a_row_with_the_same_word(tmp_path, content, line, rows):
+    assert [text for _, text in read_table(job_for(tmp_path, content, header_line=line))] == ["review", *rows]
 
 
 async def test_cells_stay_text_and_a_row_that_cannot_be_labelled_says_why(tmp_path):

@@ -139,14 +139,23 @@ def test_a_folder_is_read_as_people_save_it(shell):
         "deep/b.txt": b"word " * 5000,
         "empty.txt": b"\n",
         "old.txt": "café".encode("cp1252"),
+        "wide.txt": "你好\r\n世界".encode("utf-16"),
+        "word.txt": b"PK\3\4\0",
         ".hidden/c.md": b"Secret.",
         "d.pdf": b"%PDF",
     }
     with shell.use(WireServer(answer("Short."))) as server:
-        assert "old.txt: It is not UTF-8" in shell.run(*notes(shell, files)).stderr
+        assert "word.txt' is not a PDF or a text file" in shell.run(*notes(shell, files)).stderr
     assert "Title: Café\n\nOn coffee.\n" in server.requests[0].json["messages"][-1]["content"]
     text = report(shell)
-    for expected in ("2 of 4", "[Café](../notes/a%20%281%29.MD)", "first 12,000", "It is empty", "not UTF-8"):
+    for expected in (
+        "4 of 6",
+        "[Café](../notes/a%20%281%29.MD)",
+        "first 12,000",
+        "It is empty",
+        "> café",
+        "> 你好 世界",
+    ):
         assert expected in text
 
 
