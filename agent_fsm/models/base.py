@@ -1,10 +1,12 @@
 """The Model protocol: one request in, one whole reply out, with deltas pushed on the way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, Usage
+from agent_fsm.core.workflow.checks import TOOL_NAME
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,11 @@ class ModelSettings:
     """More top-level fields for the request, as the server spells them."""
     tool_choice: str | None = None
     """One of "auto", "none", "required" or a tool's name. The last two hold for a turn's first model call."""
+
+    def __post_init__(self) -> None:
+        choice = self.tool_choice
+        if choice is not None and not (isinstance(choice, str) and TOOL_NAME.fullmatch(choice)):
+            raise ConfigurationError(f'tool_choice must be "auto", "none", "required" or a tool\'s name: {choice!r}.')
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +54,25 @@ class Request:
     output: Schema | None = None
     """The shape that a final answer must have. The instructions describe it too, and the caller validates it."""
     settings: ModelSettings = ModelSettings()
+
+
+def named_tool(request: Request) -> Schema | None:
+    """The one tool that `tool_choice` asks for."""
+    choice = request.settings.tool_choice
+    if choice in (None, "auto", "none", "required") or not request.tools:
+        return None
+    tools = {tool.name: tool for tool in request.tools}
+    if choice not in tools:
+        raise ConfigurationError(f"tool_choice names {choice!r}, but the tools on offer are {list(tools)}.")
+    return tools[choice]
+
+
+def require_named_tool(request: Request) -> Request:
+    """For a server that can't be given a tool's name: offer that tool alone, and require a call."""
+    tool = named_tool(request)
+    if tool is None:
+        return request
+    return replace(request, tools=[tool], settings=replace(request.settings, tool_choice="required"))
 
 
 @dataclass(frozen=True, slots=True)

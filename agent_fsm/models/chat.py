@@ -2,16 +2,18 @@
 
 from typing import Any, ClassVar
 
-from agent_fsm.core.messages import AssistantMessage, ToolCall, UserMessage
+from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
 from agent_fsm.models.base import Request, Schema, Sink
 from agent_fsm.models.calls import Calls
 from agent_fsm.models.data import Json, Quotes, as_object, as_objects, as_text, serialise, storable
 from agent_fsm.models.faults import reported
+from agent_fsm.models.media import file_fields
 from agent_fsm.models.reader import Reader
-from agent_fsm.models.remote import ANY_ORDER, ECHO, RemoteModel, legal_name
+from agent_fsm.models.remote import ANY_ORDER, ECHO, MEDIA_IN_RESULTS, OPTIONAL_IN_BOTH, STRICT, RemoteModel, legal_name
 
 _NOTHING: Json = {}
 _DETAIL_TEXTS = ("text", "summary")
+_FORMAT_REFUSED = r"response.?format|json.schema|structured output"
 
 
 class ChatReader(Reader):
@@ -133,12 +135,15 @@ class OpenAIChat(RemoteModel):
     _reader = ChatReader
     _optional: ClassVar = {
         "stream_options": r"stream_?options|include_usage",
-        "response_format": r"response.?format|json.schema|structured output",
+        STRICT: rf"\bstrict|{_FORMAT_REFUSED}",
+        "response_format": _FORMAT_REFUSED,
         "max_tokens": r"max_completion_tokens",
         "max_completion_tokens": r"max_completion_tokens",
         ECHO: r"reasoning_content|reasoning_details|extra_content|signature",
         ANY_ORDER: r"must alternate|after role|successive user",
+        **OPTIONAL_IN_BOTH,
     }
+    _never_taken = frozenset({MEDIA_IN_RESULTS})
 
     def _fields(self, request: Request, refused: frozenset[str]) -> Json:
         settings = request.settings
@@ -155,7 +160,9 @@ class OpenAIChat(RemoteModel):
         }
         # Several servers never call a tool under a response format.
         if request.output and not request.tools and "response_format" not in refused:
-            schema = {"name": legal_name(request.output.name), "schema": dict(request.output.json_schema)}
+            schema: Json = {"name": legal_name(request.output.name), "schema": dict(request.output.json_schema)}
+            if request.output.strict and STRICT not in refused:
+                schema["strict"] = True
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         return fields
 
@@ -166,12 +173,13 @@ class OpenAIChat(RemoteModel):
         function = {"name": schema.name, "description": schema.description, "parameters": dict(schema.json_schema)}
         return {"type": "function", "function": function}
 
-    def _user(self, message: UserMessage) -> Json:
-        if not message.images:
-            return {"role": "user", "content": message.text}
-        text = [{"type": "text", "text": message.text}] if message.text else []
-        images = [{"type": "image_url", "image_url": {"url": url}} for url in message.images]
-        return {"role": "user", "content": [*text, *images]}
+    def _tool_choice(self, name: str) -> Json:
+        return {"type": "function", "function": {"name": name}}
+
+    def _content(self, text: str, message: UserMessage | ToolResult) -> list[Json]:
+        parts: list[Json] = [{"type": "text", "text": text}] if text.strip() else []
+        parts += [{"type": "image_url", "image_url": {"url": url}} for url in message.images]
+        return parts + [{"type": "file", "file": file_fields(file)} for file in message.files]
 
     def _assistant(self, message: AssistantMessage, calls: list[ToolCall], echo: Json) -> list[Json]:
         item: Json = {"role": "assistant", "content": message.text if message.text.strip() else ""}
@@ -187,5 +195,5 @@ class OpenAIChat(RemoteModel):
             ]
         return [item]
 
-    def _result(self, call_id: str, text: str) -> Json:
-        return {"role": "tool", "tool_call_id": call_id, "content": text}
+    def _result(self, call_id: str, content: str | list[Json]) -> Json:
+        return {"role": "tool", "tool_call_id": call_id, "content": content}

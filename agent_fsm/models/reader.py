@@ -9,6 +9,7 @@ from agent_fsm.models.base import Completion, Request, Sink
 from agent_fsm.models.data import Json, as_object, as_text, mend, serialise, storable
 from agent_fsm.models.faults import Complaint, ending_error, reported
 from agent_fsm.models.sse import Framer
+from agent_fsm.models.thinking import ThinkBlock
 
 MAX_ANSWER_CHARACTERS = 8 * 2**20
 MAX_CALLS = 1024
@@ -45,11 +46,12 @@ class Reader(ABC):
     """Call `feed` for each read and then `finish`. Pass an error from either through `abandon`."""
 
     def __init__(self, request: Request, sink: Sink, origin: str) -> None:
-        self.request = request
         self.origin = origin
         self.framer = Framer()
         self.text = Channel(sink.text)
         self.reasoning = Channel(sink.reasoning)
+        self._think: ThinkBlock | None = ThinkBlock()
+        """None once the answer has begun."""
         self.refusal: list[str] = []
         self.usage = NO_USAGE
         self.size = 0
@@ -68,6 +70,8 @@ class Reader(ABC):
     def feed(self, data: bytes) -> None:
         self.framer.feed(data, self.read_event)
         self._check_size()
+        if self._think and self.text.fresh:
+            self._move_thinking(last=False)
         if self.reasoning.fresh:
             self.reasoning.flush()
         if self.text.fresh:
@@ -80,6 +84,7 @@ class Reader(ABC):
         except TransientModelError as error:
             raise (cut if cut and not self.complaint else error) from None
         self._check_size()
+        self._move_thinking(last=True)
         reasoning, text = self.reasoning.whole(), self.text.whole()
         if refusal := mend("".join(self.refusal)):
             raise RefusalError(f"The model refused: {refusal}", partial_text=text or refusal)
@@ -97,6 +102,7 @@ class Reader(ABC):
 
     def abandon(self, error: ModelError) -> None:
         """Put on the error what had arrived before it."""
+        self._move_thinking(last=True)
         self.reasoning.whole()
         error.partial_text = error.partial_text or self.text.whole()
         error.usage = self.usage
@@ -143,6 +149,14 @@ class Reader(ABC):
         )
         if new.input_tokens or new.output_tokens:  # All zeros is a placeholder: no request is free.
             self.usage = new
+
+    def _move_thinking(self, *, last: bool) -> None:
+        if self._think:
+            thought, answer = self._think.split("".join(self.text.fresh), last=last)
+            self.reasoning.fresh.append(thought)
+            self.text.fresh[:] = [answer]
+            if self._think.place == "answer":
+                self._think = None
 
     def _check_size(self) -> None:
         if self.size > MAX_ANSWER_CHARACTERS:

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,9 +12,10 @@ from pydantic_core import from_json
 
 from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import Completion, Request, Schema, Sink
+from agent_fsm.models.base import Completion, Request, Schema, Sink, named_tool, require_named_tool
 from agent_fsm.models.data import Json, serialise
 from agent_fsm.models.endpoint import Endpoint
+from agent_fsm.models.media import has_media, hide_media, move_media_out_of_results
 from agent_fsm.models.pool import Pool
 from agent_fsm.models.reader import Reader
 
@@ -23,6 +24,20 @@ if TYPE_CHECKING:
 
 ECHO = "echo"
 ANY_ORDER = "any_order"
+STRICT = "strict"
+NAMED_TOOL = "named_tool"
+MEDIA_IN_RESULTS = "media_in_results"
+FILES = "files"
+IMAGES = "images"
+_NOT_FIELDS = (ECHO, ANY_ORDER, STRICT, NAMED_TOOL, MEDIA_IN_RESULTS, FILES, IMAGES)
+_NOT_REMEMBERED = {ECHO, FILES, IMAGES}  # The fault may lie in one conversation's data.
+_TEXT_ONLY = r"multi.?modal|content.{0,20}must be a string"
+# Files come before images, as a server that refuses files often lists images among what it takes.
+OPTIONAL_IN_BOTH = {
+    NAMED_TOOL: r"tool.?choice",
+    FILES: rf"pdf|[`'\"]file[`'\"]|input_file|file.(data|input|content|type)|type\W+file|{_TEXT_ONLY}",
+    IMAGES: rf"image|\bvision|{_TEXT_ONLY}",
+}
 _LINGER_SECONDS = 0.25
 _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _NO_ANSWER = serialise({"role": "assistant", "content": "(no answer)"})
@@ -35,7 +50,8 @@ class RemoteModel(ABC):
     _history_field: ClassVar[str]
     _reader: ClassVar[type[Reader]]
     _optional: ClassVar[Mapping[str, str]]
-    """The parts of a request that it can do without, and the words in which servers refuse each."""
+    """The parts of a request that it can do without, in the order to try, and the words that refuse each."""
+    _never_taken: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(
         self,
@@ -54,7 +70,7 @@ class RemoteModel(ABC):
         self.idle_timeout = idle_timeout
         self.endpoint = Endpoint(base_url, api_key, client)
         self.origin = self.endpoint.url + self._path
-        self._refused: frozenset[str] = frozenset()
+        self._refused = self._never_taken
         self._has_connected = False
 
     def __repr__(self) -> str:
@@ -68,13 +84,17 @@ class RemoteModel(ABC):
     def _tool(self, schema: Schema) -> Json: ...
 
     @abstractmethod
-    def _user(self, message: UserMessage) -> Json: ...
+    def _tool_choice(self, name: str) -> Json: ...
+
+    @abstractmethod
+    def _content(self, text: str, message: UserMessage | ToolResult) -> list[Json]:
+        """The parts of a message that has images or files."""
 
     @abstractmethod
     def _assistant(self, message: AssistantMessage, calls: list[ToolCall], echo: Json) -> list[Json]: ...
 
     @abstractmethod
-    def _result(self, call_id: str, text: str) -> Json: ...
+    def _result(self, call_id: str, content: str | list[Json]) -> Json: ...
 
     def _preamble(self, request: Request) -> list[bytes]:
         return []
@@ -87,26 +107,31 @@ class RemoteModel(ABC):
             try:
                 completion = await self._attempt(body, reader)
             except ModelError as error:
-                if newly := self._refusals(error, reader, offered) - refused:
-                    refused, sent = refused | newly, body
-                    body, offered = self._body(request, refused)
-                    if body != sent:
-                        continue
-                reader.abandon(error)
-                message = f"{self.name} at {self.endpoint.url}: {self.endpoint.safe_line(str(error))}"
-                if isinstance(error, AuthenticationError):
-                    message = f"{message.rstrip('.')}. {self.endpoint.key_advice()}"
-                error.args = (message,)
-                raise error from None  # The library's own errors may hold the key.
-            # Only success proves that the part was at fault. A bad echo belongs to one conversation.
-            self._refused |= refused - {ECHO}
-            return completion
+                for part in self._refusals(error, reader, offered):
+                    smaller = self._body(request, refused | {part})
+                    if smaller[0] != body:
+                        refused, (body, offered) = refused | {part}, smaller
+                        break
+                else:
+                    reader.abandon(error)
+                    error.args = (self._explain(error),)
+                    raise error from None  # The library's own errors may hold the key.
+            else:
+                self._refused |= refused - _NOT_REMEMBERED  # Only success proves that a part was at fault.
+                return completion
 
-    def _refusals(self, error: ModelError, reader: Reader, offered: Iterable[str]) -> set[str]:
-        if not reader.complaint or reader.size or not (type(error) is ModelError or error.status in (500, 501)):
-            return set()
-        words = reader.complaint.words
-        return {part for part in offered if part in self._optional and re.search(self._optional[part], words)}
+    def _refusals(self, error: ModelError, reader: Reader, offered: list[str]) -> Iterator[str]:
+        """The optional parts that the server may be complaining of."""
+        if reader.complaint and not reader.size and (type(error) is ModelError or error.status in (500, 501)):
+            for part, wording in self._optional.items():
+                if part in offered and re.search(wording, reader.complaint.words):
+                    yield part
+
+    def _explain(self, error: ModelError) -> str:
+        message = f"{self.name} at {self.endpoint.url}: {self.endpoint.safe_line(str(error))}"
+        if isinstance(error, AuthenticationError):
+            return f"{message.rstrip('.')}. {self.endpoint.key_advice()}"
+        return message
 
     async def _attempt(self, body: bytes, reader: Reader) -> Completion:
         sdk = _sdk()
@@ -147,9 +172,14 @@ class RemoteModel(ABC):
 
     def _body(self, request: Request, refused: frozenset[str]) -> tuple[bytes, list[str]]:
         """The request's bytes, and the names of the parts that we chose to put in it."""
+        if NAMED_TOOL in refused:
+            request = require_named_tool(request)
         fields = {name: value for name, value in self._fields(request, refused).items() if value is not None}
+        if request.settings.tool_choice and request.tools:
+            tool = named_tool(request)
+            fields["tool_choice"] = self._tool_choice(tool.name) if tool else request.settings.tool_choice
         extra = dict(request.settings.extra_body or ())
-        offered = [ECHO, ANY_ORDER, *(name for name in fields if name not in extra)]
+        offered = [*_NOT_FIELDS, *(name for name in fields if name not in extra)]
         if self._history_field in extra or extra.get("n", 1) != 1:
             raise ConfigurationError(f"extra_body can't set {self._history_field!r}, or ask for several answers.")
         tools = [self._tool_bytes(schema) for schema in request.tools]
@@ -161,7 +191,10 @@ class RemoteModel(ABC):
             head = serialise(fields)
         except (ValueError, TypeError) as error:
             raise ConfigurationError(f"The model settings must be JSON data: {error}") from None
-        history = b",".join(self._preamble(request) + self._history(request.messages, refused))
+        messages = request.messages
+        if IMAGES in refused or FILES in refused:
+            messages = list(hide_media(messages, images=IMAGES in refused, files=FILES in refused))
+        history = b",".join(self._preamble(request) + self._history(messages, refused))
         tail = b',"tools":[%b]}' % b",".join(tools) if tools else b"}"
         return b'%b,"%b":[%b]%b' % (head[:-1], self._history_field.encode(), history, tail), offered
 
@@ -181,8 +214,12 @@ class RemoteModel(ABC):
                 caller = message
             cached = getattr(message, "_wire", None)
             if cached is None or cached[0] != key:
+                # A message with media is never cached, so a history with none pays nothing for this.
+                if role == "tool" and MEDIA_IN_RESULTS in refused and has_media(message):
+                    return self._history(list(move_media_out_of_results(messages)), refused)
                 cached = (key, serialise(self._items(message, caller, echoing))[1:-1])
-                object.__setattr__(message, "_wire", cached)
+                if not has_media(message):
+                    object.__setattr__(message, "_wire", cached)
             if cached[1]:
                 if alternate and role == "user" and last_role != "assistant":
                     parts.append(_NO_ANSWER)
@@ -192,12 +229,14 @@ class RemoteModel(ABC):
 
     def _items(self, message: Message, caller: Message | None, echoing: bool) -> list[Json]:
         if isinstance(message, UserMessage):
-            return [self._user(message)]
+            content = self._content(message.text, message) if has_media(message) else message.text
+            return [{"role": "user", "content": content}]
         if isinstance(message, ToolResult):
             call_id = message.call_id
             if isinstance(caller, AssistantMessage) and caller.origin == self.origin:
                 call_id = next((call.server_id for call in caller.tool_calls if call.id == call_id), None) or call_id
-            return [self._result(call_id, _result_text(message))]
+            text = _result_text(message)
+            return [self._result(call_id, self._content(text, message) if has_media(message) else text)]
         if not message.tool_calls and not message.text.strip():
             return []  # Interrupted before its first word. Servers refuse an empty message.
         ours = message.origin == self.origin
@@ -277,5 +316,5 @@ def _is_json_object(text: str) -> bool:
 
 
 def _result_text(result: ToolResult) -> str:
-    text = result.text if result.text.strip() else "(no output)"
+    text = result.text if result.text.strip() or has_media(result) else "(no output)"
     return f"Error: {text}" if result.is_error and not text.startswith("Error") else text

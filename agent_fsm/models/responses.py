@@ -1,21 +1,18 @@
 """OpenAI's Responses API, with nothing stored on the server."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from agent_fsm.core.errors import TransientModelError
-from agent_fsm.core.messages import AssistantMessage, ToolCall, UserMessage
+from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
 from agent_fsm.models.base import Request, Schema, Sink
 from agent_fsm.models.data import Json, Quotes, as_object, as_objects, as_text, storable
+from agent_fsm.models.media import file_fields
 from agent_fsm.models.reader import Channel, Reader, arguments_text, check_call_count, tool_call
-from agent_fsm.models.remote import ECHO, RemoteModel, legal_name
+from agent_fsm.models.remote import ECHO, MEDIA_IN_RESULTS, OPTIONAL_IN_BOTH, STRICT, RemoteModel, legal_name
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
-_STRICT_KEYWORDS = {
-    *("type", "title", "description", "enum", "const", "properties", "required", "additionalProperties"),
-    *("items", "anyOf", "$defs", "$ref", "minimum", "maximum", "minItems", "maxItems"),
-}
+_FORMAT_REFUSED = r"text\.format|response.?format|json.schema"
 
 
 class _Paragraphs:
@@ -137,6 +134,8 @@ class ResponsesReader(Reader):
             self._items.pop()
         said, thought = Quotes(text), Quotes(reasoning)
         items = [(thought if item["type"] == "reasoning" else said).pack(item) for item in storable(self._items)]
+        if any(item["type"] == "message" and isinstance(item["text"], str) for item in items):
+            return self._calls, {}  # A copy of the text would outlive a hook's edit of it.
         return self._calls, {"items": items, "length": len(text)}
 
 
@@ -153,8 +152,11 @@ class OpenAIResponses(RemoteModel):
     _reader = ResponsesReader
     _optional: ClassVar = {
         "include": r"\binclude\b|encrypted.content.{0,20}not supported",
-        "text": r"text\.format|response.?format|json.schema",
+        STRICT: rf"\bstrict|{_FORMAT_REFUSED}",
+        "text": _FORMAT_REFUSED,
         ECHO: r"encrypted.content|required (following|'reasoning') item|\bphase\b",
+        MEDIA_IN_RESULTS: r"invalid_union|function_call_output|\.output\b|(tool|function).(call.)?(output|result)",
+        **OPTIONAL_IN_BOTH,
     }
 
     def _fields(self, request: Request, refused: frozenset[str]) -> Json:
@@ -172,9 +174,8 @@ class OpenAIResponses(RemoteModel):
         # The API takes no other kind of schema at the top.
         if request.output and request.output.json_schema.get("type") == "object" and "text" not in refused:
             name, schema = legal_name(request.output.name), dict(request.output.json_schema)
-            fields["text"] = {
-                "format": {"type": "json_schema", "name": name, "schema": schema, "strict": _strict(schema)}
-            }
+            strict = request.output.strict and STRICT not in refused
+            fields["text"] = {"format": {"type": "json_schema", "name": name, "schema": schema, "strict": strict}}
         return fields
 
     def _tool(self, schema: Schema) -> Json:
@@ -182,19 +183,20 @@ class OpenAIResponses(RemoteModel):
         described = {"name": schema.name, "description": schema.description, "parameters": dict(schema.json_schema)}
         return {"type": "function", **described, "strict": False}
 
-    def _user(self, message: UserMessage) -> Json:
-        if not message.images:
-            return {"role": "user", "content": message.text}
-        text = [{"type": "input_text", "text": message.text}] if message.text else []
-        images = [{"type": "input_image", "image_url": url, "detail": "auto"} for url in message.images]
-        return {"role": "user", "content": [*text, *images]}
+    def _tool_choice(self, name: str) -> Json:
+        return {"type": "function", "name": name}
+
+    def _content(self, text: str, message: UserMessage | ToolResult) -> list[Json]:
+        parts: list[Json] = [{"type": "input_text", "text": text}] if text.strip() else []
+        parts += [{"type": "input_image", "image_url": url, "detail": "auto"} for url in message.images]
+        return parts + [{"type": "input_file", **file_fields(file)} for file in message.files]
 
     def _assistant(self, message: AssistantMessage, calls: list[ToolCall], echo: Json) -> list[Json]:
         waiting = [
             {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
             for call in calls
         ]
-        if echo.get("length") != len(message.text):  # From another server, or edited since.
+        if not _describes(echo, message):  # From another server, or edited since.
             return ([{"role": "assistant", "content": message.text}] if message.text.strip() else []) + waiting
         items: list[Json] = []
         reasoned = False
@@ -211,23 +213,18 @@ class OpenAIResponses(RemoteModel):
                     part = {"type": "output_text", "text": text, "annotations": []}
                     item |= tie | {"status": "completed", "content": [part]}
                 items.append(item | ({"phase": kept["phase"]} if kept.get("phase") else {}))
-            elif waiting:
+            else:
                 items.append(waiting.pop(0) | tie)
-        return items + waiting
+        return items
 
-    def _result(self, call_id: str, text: str) -> Json:
-        return {"type": "function_call_output", "call_id": call_id, "output": text}
+    def _result(self, call_id: str, content: str | list[Json]) -> Json:
+        return {"type": "function_call_output", "call_id": call_id, "output": content}
 
 
-def _strict(schema: Any) -> bool:
-    """Whether the server can enforce the schema: every object is closed, and requires all that it has."""
-    if not isinstance(schema, Mapping) or not schema.keys() <= _STRICT_KEYWORDS:
+def _describes(echo: Json, message: AssistantMessage) -> bool:
+    """Whether replaying the echo's items would give exactly the message's text and calls."""
+    if echo.get("length") != len(message.text):
         return False
-    if "$ref" in schema or not ("type" in schema or "anyOf" in schema):
-        return schema.keys() == {"$ref"}
-    properties, kinds = schema.get("properties", {}), schema.get("type", ())
-    closed = schema.get("additionalProperties") is False and set(schema.get("required", ())) == set(properties)
-    inner = [*properties.values(), *schema.get("$defs", {}).values(), *schema.get("anyOf", ())]
-    if "array" in kinds:
-        inner.append(schema.get("items"))
-    return (closed or "object" not in kinds) and all(map(_strict, inner))
+    texts = [Quotes(message.text).unpack(item["text"]) for item in echo["items"] if item["type"] == "message"]
+    calls = sum(item["type"] == "function_call" for item in echo["items"])
+    return "\n\n".join(texts) == message.text and calls == len(message.tool_calls)

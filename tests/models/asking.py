@@ -2,14 +2,24 @@
 
 from pathlib import Path
 
-from agent_fsm import OpenAIChat, UserMessage
+import pytest
+
+from agent_fsm import OpenAIChat, OpenAIResponses, UserMessage
 from agent_fsm.errors import ModelError
 from agent_fsm.models.base import Request, Schema
-from tests.wire_server import WireServer
+from tests.wire_server import WireServer, answer, stream
 
 SHARED = Path(__file__).parents[3] / "shared"
 TOOLS = [Schema(name, "", {"type": "object"}) for name in ("find", "find_all", "now")]
 HELLO = Request("", [UserMessage("Hello")], TOOLS)
+BOTH_FORMATS = pytest.mark.parametrize("kind", [OpenAIChat, OpenAIResponses])
+
+
+def hi(request):
+    """A short answer in the format of the request."""
+    if request.path.endswith("/responses"):
+        return stream({"type": "response.output_text.delta", "delta": "Hi"}, {"type": "response.completed"})
+    return answer("Hi")
 
 
 class Deltas:

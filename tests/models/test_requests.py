@@ -102,6 +102,17 @@ async def test_ids_and_echoes_go_back_only_to_their_origin():
     ]
 
 
+async def test_an_edited_message_is_replayed_as_edited():
+    with WireServer(stream(chunk("Secret"), *THOUGHTFUL_CALL.parts), answer("Hi")) as server:
+        model = OpenAIChat("m", base_url=server.url)
+        message = (await ask(model)).message
+        await ask(model, Request("", [message]))
+        edited = replace(message, text="Public", tool_calls=(replace(message.tool_calls[0], name="now"),))
+        await ask(model, Request("", [edited]))
+    body = json.dumps(server.requests[-1].json)
+    assert [word in body for word in ("Public", "now", "Secret", "find")] == [True, True, False, False]
+
+
 @pytest.mark.parametrize("status", [200, 400, 422, 500])
 async def test_refused_fields_are_dropped_and_remembered(status):
     def strict(request):

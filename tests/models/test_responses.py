@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from agent_fsm import ModelSettings, OpenAIResponses, ToolResult, Usage, UserMessage, errors
-from agent_fsm.models.base import Request, Schema
+from agent_fsm.models.base import Request
 from tests.models.asking import HELLO, ask, served
 from tests.wire_server import DONE, WireServer, plain, stream
 
@@ -129,20 +129,17 @@ async def test_a_model_that_refuses_encrypted_reasoning_is_asked_without_it():
     assert "include" not in await sent(HELLO, plain(400, {"error": {"message": "Unsupported", "param": "include"}}))
 
 
-def closed(inner, **changes):
-    return {"type": "object", "properties": {"a": inner}, "required": ["a"], "additionalProperties": False} | changes
-
-
-@pytest.mark.parametrize(
-    ("schema", "strict"),
-    [
-        (closed({"type": "array", "items": {"anyOf": [{"type": "null"}, closed({"type": "string"})]}}), True),
-        (closed({"type": "string"}, required=[]), False),
-        (closed({"type": "object"}), False),
-        (closed({}), False),
-        (closed({"type": "array", "uniqueItems": True, "items": {"type": "string"}}), False),
-    ],
-)
-async def test_the_output_schema_is_strict_only_if_it_qualifies(schema, strict):
-    body = await sent(replace(HELLO, output=Schema("Out", "", schema)))
-    assert body["text"]["format"] == {"type": "json_schema", "name": "Out", "schema": schema, "strict": strict}
+@pytest.mark.parametrize("text", ["", "X", "X" * 14, "X" * 30, "Secret\n\nSecond"])
+@pytest.mark.parametrize("calls", [0, 1, 2])
+async def test_an_edited_message_is_replayed_as_edited(text, calls):
+    output = [said("Secret"), said("Second"), THOUGHT, CALL]
+    with WireServer(stream(ending(output=output))) as server:
+        model = OpenAIResponses("m", base_url=server.url)
+        message = (await ask(model)).message
+        await ask(model, Request("", [message]))
+        call = replace(message.tool_calls[0], name="now", arguments="{}")
+        await ask(model, Request("", [replace(message, text=text, tool_calls=(call,) * calls)]))
+    items = server.requests[-1].json["input"]
+    assert "\n\n".join(item["content"] for item in items if "role" in item) == text
+    assert [(item["name"], item["arguments"]) for item in items if "name" in item] == [("now", "{}")] * calls
+    assert THOUGHT not in items[-1:] and "Secret" not in json.dumps(message.echo)

@@ -15,6 +15,7 @@ from typing import Any
 from agent_fsm.core.errors import ModelError, TruncatedError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolCall, ToolResult, UserMessage
 from agent_fsm.models.base import Completion, Model, ModelSettings, Request, Schema, Sink
+from agent_fsm.models.data import as_object
 
 _NONE = "none"
 # Invented tools, which the grammar never allows. They show how arguments are taken from a message.
@@ -59,14 +60,14 @@ class _Discard:
 async def complete_guided(model: Model, request: Request, sink: Sink) -> Completion:
     """One step on a llama.cpp server whose chat template knows nothing of tools."""
     usage = NO_USAGE
-    if request.tools:
+    if request.tools and request.settings.tool_choice != "none":
         try:
             choice = await model.complete(_choice_request(request), _Discard())
         except TruncatedError as error:
             error.partial_text = ""  # Half a call is no part of an answer.
             raise
         call, usage = _parse_call(choice.message.text, request.tools), choice.usage
-        if call and not _parroted(call, request.messages):
+        if call and (request.settings.tool_choice == "required" or not _parroted(call, request.messages)):
             return Completion(AssistantMessage(tool_calls=(call,)), usage)
     settings = request.settings
     if request.output:
@@ -89,8 +90,9 @@ def _choice_request(request: Request) -> Request:
             messages += [UserMessage(f"Result: {result}"), AssistantMessage(_NONE)]
     messages += _alternating(_choice_view(request.messages))
 
-    grammar = f'start: "{_NONE}"'
-    grammar += "".join(f' | {json.dumps(tool.name + "(")} tool{index} ")"' for index, tool in enumerate(tools))
+    choices = [] if request.settings.tool_choice == "required" else [f'"{_NONE}"']
+    choices += [f'{json.dumps(tool.name + "(")} tool{index} ")"' for index, tool in enumerate(tools)]
+    grammar = "start: " + " | ".join(choices)
     grammar += "".join(f"\ntool{index}: {_json_rule(tool)}" for index, tool in enumerate(tools))
     # The answer's sampling settings would stop it copying names and arguments faithfully.
     settings = ModelSettings(temperature=0, max_output_tokens=request.settings.max_output_tokens)
@@ -108,11 +110,15 @@ def _example_call(tool: Schema) -> tuple[str, str, str]:
     return f"{said}.", f"{tool.name}({json.dumps(arguments, ensure_ascii=False)})", ""
 
 
-def _example_value(schema: Mapping[str, Any], index: int) -> object:
-    if schema.get("enum"):
-        return schema["enum"][0]
+def _example_value(schema: object, index: int) -> object:
+    fields = as_object(schema)  # A schema may also be `true`.
+    if options := fields.get("anyOf") or fields.get("oneOf"):
+        return _example_value(next((one for one in options if one != {"type": "null"}), None), index)
+    if "const" in fields or fields.get("enum"):
+        return fields["const"] if "const" in fields else fields["enum"][0]
     values = {"integer": 7 + index, "number": 7 + index, "boolean": True, "array": [], "object": {}}
-    return values.get(str(schema.get("type")), _PLACEHOLDER)
+    # The type may be a list, such as ["integer", "null"].
+    return next((value for kind, value in values.items() if kind in fields.get("type", ())), _PLACEHOLDER)
 
 
 def _parameters(tool: Schema) -> Mapping[str, Any]:
@@ -195,8 +201,6 @@ def _alternating(messages: Iterable[Message]) -> list[Message]:
     """Join neighbours from one speaker, as many chat templates insist that roles alternate."""
     joined: list[Message] = []
     for kind, group in groupby(messages, type):
-        run = list(group)
-        text = "\n\n".join(message.text for message in run)
-        images = tuple(image for message in run if isinstance(message, UserMessage) for image in message.images)
-        joined.append(UserMessage(text, images) if kind is UserMessage else AssistantMessage(text))
+        text = "\n\n".join(message.text for message in group)
+        joined.append(UserMessage(text) if kind is UserMessage else AssistantMessage(text))
     return joined

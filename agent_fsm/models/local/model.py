@@ -4,11 +4,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from agent_fsm.core.errors import ConfigurationError
-from agent_fsm.models.base import Completion, ModelSettings, Request, Sink
+from agent_fsm.core.errors import ConfigurationError, ModelError
+from agent_fsm.models.base import Completion, ModelSettings, Request, Sink, require_named_tool
 from agent_fsm.models.local.guided import complete_guided
 from agent_fsm.models.local.server import Server, shared_server
 from agent_fsm.models.local.weights import DEFAULT_MODEL
+from agent_fsm.models.media import has_media, hide_media
 
 
 class LocalModel:
@@ -31,8 +32,12 @@ class LocalModel:
         return f"LocalModel({self.spec!r})"
 
     async def complete(self, request: Request, sink: Sink) -> Completion:
+        messages = list(hide_media(request.messages, images=True, files=True))
+        if any(map(has_media, messages)):
+            raise ModelError(f"{self.name} reads only text. Send the message without its images and PDFs.")
+        request = require_named_tool(request)  # llama.cpp takes a tool's name for "auto".
         server = await shared_server(self.spec, self.context_tokens)
-        request = replace(request, settings=_settings(request, server))
+        request = replace(request, messages=messages, settings=_settings(request, server))
         if server.knows_tools:
             return await server.chat.complete(request, sink)
         return await complete_guided(server.chat, request, sink)
