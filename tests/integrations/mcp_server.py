@@ -41,9 +41,10 @@ class Tools:
         self.names, self.arrived, self.bus = list(NAMES), [], InMemorySubscriptionBus()
         self.server = Server(
             "test",
+            instructions="Call echo first." + "!" * 50_000 * (folder / "wordy").exists(),
             on_list_tools=self.list_tools,
             on_call_tool=self.call_tool,
-            on_subscriptions_listen=ListenHandler(self.bus),
+            on_subscriptions_listen=None if (folder / "quiet").exists() else ListenHandler(self.bus),
             get_tool_input_schema=lambda name: {"type": "object"},
         )
 
@@ -68,7 +69,8 @@ class Tools:
             for name in self.names[start : start + 5]
         ]
         more = start + 5 < len(self.names) or (self.folder / "endless").exists()
-        return types.ListToolsResult(tools=tools, next_cursor=str(start + 5) if more else None)
+        ttl = 60_000 * (start + 1) * (self.folder / "ttl").exists()
+        return types.ListToolsResult(tools=tools, next_cursor=str(start + 5) if more else None, ttl_ms=ttl)
 
     async def call_tool(self, context, params):
         name, arguments = params.name, params.arguments
@@ -146,6 +148,10 @@ def serve_http(folder, era, listener):
             answer = Response(status_code=401)
         elif scope["type"] == "http" and (folder / "gateway").exists():
             answer = Response(status_code=504)
+        elif scope["type"] == "http" and (folder / "limited").exists():
+            answer = Response(status_code=429, headers={"retry-after": "7"})
+        elif (status := headers.get(b"mcp-name", b"")).isdigit():
+            answer = Response(status_code=int(status))
         elif era == "legacy" and headers.get(b"mcp-method") == b"server/discover":
             answer = Response(status_code=400)
         await answer(scope, receive, send)

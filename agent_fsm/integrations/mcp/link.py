@@ -7,11 +7,13 @@ outlast each `asyncio.run`; and a loop that ends cancels every task, which would
 import asyncio
 import atexit
 import logging
+import math
 import re
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from contextvars import Context
+from contextvars import Context, ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
@@ -44,6 +46,9 @@ Transport: TypeAlias = Callable[["Connection"], AbstractAsyncContextManager[Any]
 # The SDK gives these codes to faults of the transport too, such as a gateway's 504, so the call may have run.
 _AMBIGUOUS = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR}
 _AMBIGUOUS |= {types.INVALID_REQUEST, types.PARSE_ERROR}
+_REFUSALS = {401: "it wants valid credentials", 403: "it is not permitted", 429: "there are too many requests"}
+# The SDK sends a request in its caller's context, so calls that run at once each see their own responses.
+_responses: ContextVar[list[httpx2.Response]] = ContextVar("responses")
 
 logging.getLogger("mcp.client").addHandler(logging.NullHandler())
 
@@ -55,6 +60,7 @@ class Link:
         self.name, self._transport = name, transport
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         self.listed: Sequence[types.Tool] | None = None
+        self.instructions = ""
         self.forget()
         _links.add(self)
 
@@ -69,8 +75,15 @@ class Link:
         connection, attempt = self._connection, self._attempt
         return bool(connection and not connection.stale and attempt and attempt.done() and not self._fault)
 
+    @property
+    def has_expired(self) -> bool:
+        connection = self._connection
+        return bool(connection and time.monotonic() >= connection.expires)
+
     async def update(self) -> None:
         """A server that has been up keeps its last tools, so that the model can hear what became of its calls."""
+        if self._connection and self.has_expired:
+            self._connection.stale = True
         if self.listed is not None and self._fault:
             self._try()  # Known to be down, so no step waits for it.
         elif not await self._connected() and self.listed is None:
@@ -80,12 +93,21 @@ class Link:
         if not (connection := await self._connected()):
             raise ToolError(f"Not run. {self._fault}")
         connection.calls += 1
+        responses: list[httpx2.Response] = []
+        _responses.set(responses)
         try:
             return await connection.client.call_tool(name, arguments)
         except Exception as error:
-            connection.stale = True  # Listing the tools again shows whether the connection is still good.
+            # After a request that was accepted, a refusal is of a later round of the call.
+            status = responses[-1].status_code if responses and not any(r.is_success for r in responses) else 0
+            if status != 429:
+                connection.stale = True  # Listing the tools again shows whether the connection is still good.
             cause, unsent = self._cause(error), (httpx2.ConnectError, httpx2.ConnectTimeout)
-            if isinstance(error, SessionNotFoundError):
+            if status in _REFUSALS:
+                text = f"Not run: the MCP server refused the call, as {_REFUSALS[status]} (HTTP {status}: {cause})."
+                if re.fullmatch(r"[0-9]{1,9}", wait := responses[-1].headers.get("retry-after", "")):
+                    text += f" It asks for a wait of {wait} seconds."
+            elif isinstance(error, SessionNotFoundError):
                 text = "Not run: the session with the MCP server had ended. Another call starts a new one."
             elif isinstance(error.__cause__, unsent) and str(error).startswith("HTTP request failed"):
                 # The same cause under another message is a failure to resume the answer to a call that did arrive.
@@ -110,7 +132,9 @@ class Link:
         return self._attempt
 
     async def _refresh(self) -> None:
-        if (old := self._connection) and not old.ended.is_set() and (await self._list(old) or old.calls):
+        old = self._connection
+        # A new connection would not lift a rate limit, and would lose the session's state.
+        if old and not old.ended.is_set() and (await self._list(old) or old.calls or old.status == 429):
             return
         if old:
             await old.close()
@@ -121,7 +145,10 @@ class Link:
     async def _list(self, connection: "Connection") -> bool:
         try:
             with anyio.fail_after(START_SECONDS):
-                self.listed, self._fault = await connection.list_tools(), None
+                listed = await connection.list_tools()
+            if listed != self.listed:  # Callers keep what they made of the list for as long as it is the same object.
+                self.listed = listed
+            self.instructions, self._fault = (connection.client.instructions or "").strip(), None
         except Exception as error:
             cause = self._cause(error).rstrip(".:")
             cause += f" (HTTP {connection.status})" if connection.status >= 400 else ""
@@ -167,6 +194,8 @@ class Connection:
     def __init__(self, transport: Transport) -> None:
         self.stale = True
         """Whether the tools may have changed since they were listed."""
+        self.expires = math.inf
+        """When the list's `ttlMs` has passed, on the monotonic clock."""
         self.calls = 0
         self.status = 0
         """Of the last HTTP POST. The SDK's errors leave it out."""
@@ -223,18 +252,25 @@ class Connection:
         if not self._listening and (offer := self.client.server_capabilities.tools) and offer.list_changed:
             await self._group.start(self._listen)
         self.stale = False  # Before asking, so that a change during the listing is not missed.
+        self.expires = expires = math.inf
+        self.status = 0
         tools: list[types.Tool] = []
         cursor = None
         for _ in range(MAX_PAGES):
             page = await self.client.list_tools(cursor=cursor)
             tools += page.tools
+            # Zero is what SDKs send by default. A server that announces its changes needn't be asked at each step.
+            if page.ttl_ms or ("ttl_ms" in page.model_fields_set and not self._listening):
+                expires = min(expires, time.monotonic() + min(page.ttl_ms, 2**53) / 1000)
             if not (cursor := page.next_cursor):
+                self.expires = expires
                 return tools
         raise AgentError(f"its list of tools goes on past {MAX_PAGES} pages")
 
     async def note_status(self, response: httpx2.Response) -> None:
         if response.request.method == "POST":
             self.status = response.status_code
+            _responses.get([]).append(response)
 
     def _end(self) -> None:
         self.stale = True

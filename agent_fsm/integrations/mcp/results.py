@@ -1,21 +1,35 @@
-"""An MCP tool's result as text for the model."""
+"""An MCP tool's result as text, images and files for the model."""
 
+from base64 import b64decode
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from agent_fsm.agents.content import File, Image
+from agent_fsm.core.errors import InputError, ToolError
 from agent_fsm.extras import needs_extra
 
 with needs_extra("mcp"):
     from mcp import types
 
+_FILE_TYPES = ("application/pdf", "application/json", "text/")
 
-def as_text(result: types.CallToolResult) -> str:
-    parts, data = [_block_text(block) for block in result.content], result.structured_content
-    if data is not None and not _already_said(parts, data):
-        parts.append(to_json(data).decode())
-    return "\n".join(filter(None, parts))
+
+def as_value(result: types.CallToolResult) -> str | list[str | Image | File]:
+    """What the tool's function returns: text, or a list if there is more than text. A failure is raised."""
+    parts = [part for block in result.content for part in _parts(block, text_only=result.is_error)]
+    data = result.structured_content
+    if data is not None and not _already_said([part for part in parts if isinstance(part, str)], data):
+        parts.append(_without_blobs(to_json(data).decode(), result))
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) < len(parts):
+        return [part for part in parts if part != ""]
+    text = "\n".join(filter(None, texts))
+    if result.is_error:
+        raise ToolError(text or "The tool failed, and gave no reason.")
+    return text
 
 
 def _already_said(parts: list[str], data: Any) -> bool:
@@ -32,13 +46,35 @@ def _spells(text: str, data: object) -> bool:
     return False
 
 
-def _block_text(block: types.ContentBlock) -> str:
+def _without_blobs(text: str, result: types.CallToolResult) -> str:
+    """Structured content may repeat a block's base64, which would crowd out the rest."""
+    for block in result.content:
+        blob = getattr(block.resource, "blob", "") if block.type == "resource" else getattr(block, "data", "")
+        if len(blob) > 64:
+            text = text.replace(blob, "[base64 of the content above]")
+    return text
+
+
+def _parts(block: types.ContentBlock, *, text_only: bool) -> Iterator[str | Image | File]:
     if isinstance(block, types.TextContent):
-        return block.text
-    if isinstance(block, types.ResourceLink):
-        return f"[Link to {block.name}: {block.uri}] {block.description or ''}".strip()
-    if not isinstance(block, types.EmbeddedResource):
-        return f"[Not shown: {block.mime_type} content]"
-    if isinstance(block.resource, types.TextResourceContents):
-        return f"[Resource {block.resource.uri}]\n{block.resource.text}"
-    return f"[Not shown: {block.resource.mime_type or 'binary'} content of {block.resource.uri}]"
+        yield block.text
+    elif isinstance(block, types.ResourceLink):
+        yield f"[Link to {block.name}: {block.uri}] {block.description or ''}".strip()
+    elif not isinstance(block, types.EmbeddedResource):
+        content = None if text_only else _decoded(block.data, block.mime_type, "")
+        yield content or f"[Not shown: {block.mime_type} content]"
+    elif isinstance(block.resource, types.TextResourceContents):
+        yield f"[Resource {block.resource.uri}]\n{block.resource.text}"
+    else:
+        uri, kind = block.resource.uri, block.resource.mime_type or "binary"
+        content = None if text_only else _decoded(block.resource.blob, kind, uri.rpartition("/")[2])
+        yield from (f"[Resource {uri}]", content) if content else [f"[Not shown: {kind} content of {uri}]"]
+
+
+def _decoded(blob: str, media_type: str, name: str) -> Image | File | None:
+    with suppress(ValueError, InputError):
+        if media_type.lower().startswith("image/"):
+            return Image(b64decode(blob), name=name)
+        if media_type.lower().startswith(_FILE_TYPES):
+            return File(b64decode(blob), name=name)
+    return None

@@ -15,13 +15,15 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pydantic import AfterValidator, TypeAdapter
 
+from agent_fsm.agents.content import File, Image
+from agent_fsm.agents.memory import clip
 from agent_fsm.agents.tools import Signature, Tool
-from agent_fsm.core.errors import ConfigurationError, ToolError
+from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.workflow.checks import TOOL_NAME
 from agent_fsm.core.workflow.data import read_back
 from agent_fsm.extras import needs_extra
 from agent_fsm.integrations.mcp.link import MAX_EVENT_BYTES, Connection, Link, in_background
-from agent_fsm.integrations.mcp.results import as_text
+from agent_fsm.integrations.mcp.results import as_value
 from agent_fsm.models.base import Schema
 
 with needs_extra("mcp"):
@@ -29,6 +31,8 @@ with needs_extra("mcp"):
     import mcp
     from mcp import types
     from mcp.client.streamable_http import streamable_http_client
+
+MAX_INSTRUCTION_CHARACTERS = 8000
 
 
 class MCPOptions(TypedDict, total=False):
@@ -43,6 +47,8 @@ class MCPOptions(TypedDict, total=False):
     """The tools that may run again after this process dies under them. The server's own hints are ignored."""
     timeout: float | None
     """Seconds for one call."""
+    instructions: bool
+    """Whether the model is given the server's own instructions."""
 
 
 class MCPServer:
@@ -113,9 +119,17 @@ class MCPServer:
         secrets += [segment for segment in parts.path.split("/") if len(segment) > 7]
         return cls(Link(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", transport, secrets), options)
 
+    @property
+    def instructions(self) -> str:
+        """What the server tells a model about its tools, as of the last `list_tools()`."""
+        if not (self._options.get("instructions", True) and self._link.instructions):
+            return ""
+        text, prefix = clip(self._link.instructions, MAX_INSTRUCTION_CHARACTERS), self._options.get("prefix")
+        return f"{text}\n(Here the names of these tools begin with {prefix}.)" if prefix else text
+
     async def list_tools(self) -> Sequence[Tool[..., Any]]:
         """The tools as the model is offered them. The server is asked only if they may have changed."""
-        if not self._link.is_current:
+        if not self._link.is_current or self._link.has_expired:
             await in_background(self._link.update())
         listed, (source, tools) = self._link.listed or (), self._offered
         if listed is not source:
@@ -138,11 +152,8 @@ class MCPServer:
         return rule if isinstance(rule, bool) else bool(rule(name)) if callable(rule) else name in rule
 
     def _tool(self, listed: types.Tool) -> Tool[..., Any]:
-        async def call(**arguments: Any) -> str:
-            result = await in_background(self._link.call(listed.name, arguments))
-            if result.is_error:
-                raise ToolError(as_text(result) or "The tool failed, and gave no reason.")
-            return as_text(result)
+        async def call(**arguments: Any) -> str | list[str | Image | File]:
+            return as_value(await in_background(self._link.call(listed.name, arguments)))
 
         name = _safe_name(self._options.get("prefix", "") + listed.name)
         # OpenAI refuses an object schema that has no properties.
@@ -183,6 +194,8 @@ def _check(options: MCPOptions) -> None:
             valid, wanted = isinstance(value, str) and TOOL_NAME.fullmatch(value + "x"), "letters, digits, '_' or '-'"
         elif option == "timeout":
             valid, wanted = value is None or (isinstance(value, int | float) and value > 0), "a positive number"
+        elif option == "instructions":
+            valid, wanted = isinstance(value, bool), "True or False"
         elif option in MCPOptions.__annotations__:
             valid = isinstance(value, Collection) and not isinstance(value, str | Mapping)
             valid = valid or (callable(value) if option == "only" else isinstance(value, bool))
