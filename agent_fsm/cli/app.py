@@ -61,6 +61,12 @@ def chat(
         bool | None,
         Option("--verbose/--quiet", "-v/-q", help="Show states, tool calls and retries. Default: on a terminal."),
     ] = None,
+    files: Annotated[
+        list[Path] | None,
+        Option(
+            "--file", "-f", metavar="FILE", help="Send an image, PDF or text file with the first message. Repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Talk to a model, or to your own agent.
 
@@ -69,7 +75,7 @@ def chat(
     """
     from agent_fsm.cli.chat import chat
 
-    raise typer.Exit(0 if chat(target, model, conversation, store, verbose) else 1)
+    raise typer.Exit(0 if chat(target, model, conversation, store, verbose, files or []) else 1)
 
 
 @app.command()

@@ -12,14 +12,16 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import wait
 from contextlib import redirect_stdout, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from pydantic_core import from_json
 
 from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.content import File, Image, as_content
 from agent_fsm.cli import wording
-from agent_fsm.cli.keyboard import Keyboard
+from agent_fsm.cli.keyboard import Keyboard, pasted_paths
 from agent_fsm.cli.loading import explain, load_agent, open_store
 from agent_fsm.cli.session import Session, narrowed
 from agent_fsm.cli.terminal import Screen, count, one_line
@@ -37,9 +39,12 @@ from agent_fsm.stores.memory import MemoryStore
 _RECAP = 300
 
 
-def chat(target: str | None, model: str | None, id: str | None, location: str | None, verbose: bool | None) -> bool:
+def chat(
+    target: str | None, model: str | None, id: str | None, location: str | None, verbose: bool | None, paths: list[Path]
+) -> bool:
     """Hold a conversation, and say whether it succeeded."""
     agent, stored = _choose_agent(target, model), id is not None or location is not None
+    files = [as_content(path) for path in paths]
     store = open_store(location, "create") if stored else MemoryStore()
     keyboard, screen = Keyboard(), Screen(sys.stderr)
     if id is None:
@@ -53,7 +58,7 @@ def chat(target: str | None, model: str | None, id: str | None, location: str | 
         portal.call(_refuse_wrong_agent, agent, store, check_id(id, "conversation"))
         host = portal.call(partial(AgentHost, agent, store=narrowed(store, id)))
         with portal.wrap_async_context_manager(session.open(host, id)):
-            _Dialogue(portal, session, keyboard, stored=stored).run()
+            _Dialogue(portal, session, keyboard, files, stored=stored).run()
     return keyboard.is_terminal or not session.failed
 
 
@@ -95,9 +100,13 @@ class _WhereItRaised(logging.Handler):
 
 
 class _Dialogue:
-    def __init__(self, portal: BlockingPortal, session: Session, keyboard: Keyboard, *, stored: bool) -> None:
+    def __init__(
+        self, portal: BlockingPortal, session: Session, keyboard: Keyboard, files: list[Image | File], *, stored: bool
+    ) -> None:
         self._portal, self._session, self._keyboard, self._stored = portal, session, keyboard, stored
         self._machine, self._screen = session.machine, Screen(sys.stderr)
+        self._files = files
+        """What goes with the next message."""
 
     def run(self) -> None:
         machine, at_terminal = self._machine, self._keyboard.is_terminal
@@ -125,11 +134,11 @@ class _Dialogue:
             f"conversation {machine.id}" if self._stored else "not stored",
         ]
         say(("agent-fsm", "bold"), (one_line(" · ".join(["", *facts])), "dim"))
-        say(("Ctrl-C cancels a turn. At the prompt, it leaves.", "dim"))
+        say(("Ctrl-C cancels a turn. At the prompt, it leaves. /file PATH attaches a file.", "dim"))
         if state := machine.workflow_state:
             say(("The workflow is in ", "dim"), (one_line(state), "bold magenta"), (".", "dim"))
             say(("/fire TRIGGER [JSON] takes a move, and /start runs the workflow with no message.", "dim"))
-        if said := [message for message in machine.history if message.role != "tool" and message.text]:
+        if said := [each for each in machine.history if each.role != "tool" and each.text and not each.withheld]:
             say((f"\nResuming after {count(len(said), 'message')}:", "dim"))
             for message in said[-2:]:
                 lead = "  you: " if message.role == "user" else "  agent: "
@@ -137,8 +146,12 @@ class _Dialogue:
 
     def _read(self) -> str | None:
         if not self._keyboard.is_terminal:
-            return self._keyboard.ask("")
+            while (line := self._keyboard.ask("")) is not None and not line.strip():
+                pass
+            return "" if line is None and self._files else line  # With no message to go with, the files go alone.
         self._screen.say()
+        if attached := wording.attachments([file.attachment for file in self._files if file.attachment]):
+            self._screen.say(("With the next message:", "dim"), *attached)
         try:
             line = self._keyboard.ask("you> ")
         except KeyboardInterrupt:
@@ -147,6 +160,12 @@ class _Dialogue:
 
     def _handle(self, line: str) -> None:
         machine, words = self._machine, line.split(maxsplit=2)
+        # Piped lines may be anyone's text, which must not make us read a file.
+        if self._keyboard.is_terminal and words[:1] == ["/file"]:
+            if len(words) == 1:
+                raise InputError("Write /file PATH, to send an image, a PDF or a text file with the next message.")
+            self._files += [as_content(path) for path in pasted_paths(line.strip().split(maxsplit=1)[1])]
+            return
         match words if machine.agent.workflow else None:
             case ["/start"]:
                 self._perform(machine.start)
@@ -155,8 +174,9 @@ class _Dialogue:
                 raise InputError(f"Write /fire TRIGGER [JSON]. Legal now: {legal}.")
             case ["/fire", trigger, *payload]:
                 self._perform(partial(machine.fire, trigger, *map(_json_object, payload)))
-            case _ if words:
-                self._perform(partial(machine.submit, line))
+            case _ if words or self._files:
+                files, self._files = self._files, []
+                self._perform(partial(machine.submit, line, files=files))
 
     def _perform(self, action: Callable[[], Awaitable[object]]) -> None:
         done = self._portal.start_task_soon(self._session.perform, action)

@@ -1,13 +1,27 @@
 """Reading lines from a person or from a pipe."""
 
 import io
+import os
+import shlex
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
+from urllib.parse import unquote
 
 from agent_fsm.cli.terminal import Screen
 from agent_fsm.core.errors import InputError
 from agent_fsm.runtime.inputs import MAX_MESSAGE_CHARS
+
+
+def pasted_paths(text: str) -> list[Path]:
+    """The paths in a line: one as it is, or any number as terminals paste them, quoted, escaped or as file URLs."""
+    words = [text]
+    if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 - Path's own raise on odd names.
+        with suppress(ValueError):  # A quote is not closed.
+            words = shlex.split(text.replace("\\", "/") if sys.platform == "win32" else text)
+    paths = (unquote(word.removeprefix("file://")) if word.startswith("file://") else word for word in words)
+    return [Path(os.path.expanduser(path)) for path in paths]  # noqa: PTH111
 
 
 class Keyboard:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, cast
 
+from agent_fsm.cli import wording
 from agent_fsm.cli.keyboard import Keyboard
 from agent_fsm.cli.terminal import Screen
 from agent_fsm.cli.view import View
@@ -99,6 +100,8 @@ class Session:
             self._view.show(event)
             if isinstance(event, ev.TurnEnded):
                 self._conclude(event, update.reply.text if update.reply else "")
+                if update.reply and (parts := wording.withheld(update.reply.messages)):
+                    self._err.say(*parts, lead="  ")
             if barged_in and isinstance(event, ev.StateChanged) and event.chart == "lifecycle":
                 barged_in = event.target not in IDLE_STATES
                 if not barged_in:

@@ -47,6 +47,13 @@ class _Timeline:
                     self._day = day
                     self._screen.say((one_line(self._id), "bold"), (f" · {day}", "dim"))
                 self._screen.say(*parts, lead=(f"{event.seq:>5}  {time}  ", "dim"))
+            if isinstance(event, ev.TurnEnded):
+                self._mark_if_withheld(event.message_id)
+
+    def _mark_if_withheld(self, id: str) -> None:
+        outcome, history = self.conversation.outcomes[id], self.conversation.transcript.messages
+        if outcome.turn == id and (parts := wording.withheld(history[outcome.start : outcome.end])):
+            self._screen.say(*parts, lead=" " * len("    1  00:00:00  "))
 
     def sum_up(self) -> None:
         conversation, say = self.conversation, self._screen.say
@@ -72,13 +79,12 @@ def _said(event: ev.Event) -> list[Part]:
         case ev.MessageAccepted(text=None):
             return [("◆ the application starts the workflow", "magenta")]
         case ev.MessageAccepted(text=str(text)):
-            images = f" [{count(len(event.images), 'image')}]" if event.images else ""
-            return [("user: ", "bold green"), (text, "bold"), (images, "dim")]
+            return [("user: ", "bold green"), (text, "bold"), *wording.attachments(event.files, event.images)]
         case ev.ModelResponded(message=message):
             calls = [f"[calls {one_line(call.name)} {one_line(call.arguments)}]" for call in message.tool_calls]
             said = " ".join(filter(None, [message.text.strip(), *calls, "[unfinished]" * message.interrupted]))
             cost = f"\n{one_line(event.model)} · {wording.duration(event.seconds)} · {wording.tokens(event.usage)}"
-            return [("agent: ", "bold cyan"), said, (cost, "dim")]
+            return [("withheld: ", "yellow") if message.withheld else ("agent: ", "bold cyan"), said, (cost, "dim")]
         case ev.ActionFinished(text=str(text)):
             return [("agent: ", "bold cyan"), text]
         case ev.TurnEnded(error=error) if error:

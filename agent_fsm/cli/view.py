@@ -31,6 +31,12 @@ class View:
                     self._end_line()
                 self._streamed.append(event.text)
                 self._write(self._text, event.text)
+            case ev.MessageAccepted() if attached := wording.attachments(event.files, event.images):
+                self._note([("· sent with the message:", "dim"), *attached])
+            case ev.ModelResponded(message=message) if message.withheld:
+                self._disown(
+                    f"[{'the text above' if self._streamed else 'the reply'} was withheld: a hook did not pass it]"
+                )
             case ev.ModelResponded(message=message):
                 self._finish(message.text)
                 if message.interrupted:

@@ -1,12 +1,14 @@
 """Events in words, for a live chat and for a stored timeline alike."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from pydantic_core import to_json
 
 from agent_fsm.cli.terminal import Part, count, one_line
 from agent_fsm.core import events as ev
-from agent_fsm.core.messages import Usage
+from agent_fsm.core.attachments import Attachment
+from agent_fsm.core.messages import Message, ToolResult, Usage
 
 _COLOURS = {"Ready": "green", "Error": "red", "AwaitingApproval": "yellow"}
 
@@ -30,6 +32,30 @@ def tokens(usage: Usage) -> str:
 
 def as_json(value: object, limit: int | None = None) -> str:
     return one_line(to_json(value).decode(), limit)
+
+
+def size(number: int) -> str:
+    if number < 1000:
+        return count(number, "byte")
+    return f"{number / 1e3:.1f} kB" if number < 1e6 else f"{number / 1e6:.1f} MB"
+
+
+def attachments(files: Sequence[Attachment] | None, urls: Sequence[str] | None = None) -> list[Part]:
+    """A further line for each."""
+    lines = [f"{file.name or 'unnamed'} · {file.media_type} · {size(file.size)}" for file in files or ()]
+    lines += [f"image at {url}" for url in urls or ()]
+    return [(f"\n+ {one_line(line, 400)}", "dim") for line in lines]
+
+
+def _result(result: ToolResult, limit: int | None, facts: str = "") -> list[Part]:
+    mark = ("[withheld] " if result.withheld else "", "yellow")
+    return [mark, one_line(result.text, limit), (facts, "dim"), *attachments(result.files, result.images)]
+
+
+def withheld(turn: Sequence[Message]) -> list[Part]:
+    """A line if the message that began a turn is withheld. No event says so: it follows from how the turn ended."""
+    is_withheld = turn and turn[0].role == "user" and turn[0].withheld
+    return [("· the message is withheld: no model will see it", "yellow")] if is_withheld else []
 
 
 def moves(*changes: ev.StateChanged) -> list[Part]:
@@ -56,9 +82,11 @@ def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
             took = "" if event.seconds is None else f" · {duration(event.seconds)}"
             took += f" · {tokens(event.usage)}" if event.usage else ""
             mark, colour = ("✗", "red") if result.is_error else ("✓", "blue")
-            return [(f"{mark} {one_line(result.name)}", colour), f" {one_line(result.text, limit)}", (took, "dim")]
+            return [(f"{mark} {one_line(result.name)} ", colour), *_result(result, limit, took)]
         case ev.ToolFinishedLate(result=result):
-            return [(f"! {one_line(result.name)} finished late: ", "yellow"), one_line(result.text, limit)]
+            return [(f"! {one_line(result.name)} finished late: ", "yellow"), *_result(result, limit)]
+        case ev.ProgressDelta():
+            return [(f"… {one_line(event.text, limit)}", "dim")]
         case ev.ModelFailed():
             then = "" if event.retry_in is None else f", retrying in {duration(event.retry_in)}"
             then = f", going on with {one_line(event.fallback)}" if event.fallback else then

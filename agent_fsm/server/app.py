@@ -107,6 +107,7 @@ def _assemble(
         routes=[
             *commands,
             Route("/conversations/{id}/events", streams.events),
+            Route("/conversations/{id}/attachments/{hash}", queries.attachment),
             Route("/conversations/{id}/state", queries.state),
             Route("/conversations/{id}/diagram", queries.diagram),
             Route("/conversations/{id}/view", queries.view),

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from agent_fsm.agents.content import MAX_NAME_CHARS, as_content
 from agent_fsm.core.errors import AgentError, StoreError
 from agent_fsm.core.events import WhenBusy
 from agent_fsm.ids import new_id
@@ -17,6 +18,8 @@ from agent_fsm.server import wire
 
 T = TypeVar("T")
 
+MAX_FILES = 100
+
 
 def _only_url(image: str) -> str:
     """The library would take anything else for the path of a file on the server."""
@@ -25,16 +28,31 @@ def _only_url(image: str) -> str:
     return image
 
 
+def _only_data(url: str) -> str:
+    if not url.startswith("data:"):
+        raise ValueError("a file must be a data URL, such as data:application/pdf;base64,JVBERi0x")
+    return url
+
+
+class _File(wire.Input):
+    url: Annotated[str, AfterValidator(_only_data)]
+    name: str = Field("", max_length=MAX_NAME_CHARS)
+
+
+_FileOrUrl = Annotated[_File, BeforeValidator(lambda file: {"url": file} if isinstance(file, str) else file)]
+
+
 class _Waiting(wire.Input):
     wait: bool = True
 
 
 class _Message(_Waiting):
-    text: str
+    text: str = ""
     message_id: str | None = None
     when_busy: WhenBusy | None = None
     metadata: dict[str, Any] | None = None
     images: list[Annotated[str, AfterValidator(_only_url)]] | None = None
+    files: list[_FileOrUrl] | None = Field(None, max_length=MAX_FILES)
 
 
 class _Cancel(wire.Input):
@@ -73,6 +91,8 @@ class Commands:
         message = await wire.body(request, _Message, self._limit)
         wait = message.wait and wire.query(request, _Waiting).wait
         options = {name: value for name, value in message if name not in ("text", "wait") and value is not None}
+        if message.files:
+            options["files"] = [as_content(file.url, file.name) for file in message.files]
         machine = await self._host.open(wire.conversation_id(request))
         message_id = options.setdefault("message_id", new_id())
         try:

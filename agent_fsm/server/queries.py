@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import anyio.to_thread
 from pydantic import BaseModel, Field, PydanticUserError
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -18,6 +19,7 @@ from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.position import Position
 from agent_fsm.server import wire
+from agent_fsm.server.attachments import attachment_response
 from agent_fsm.server.charts import Standing, standings
 from agent_fsm.server.replays import Replays
 from agent_fsm.stores.base import Query, Store
@@ -81,6 +83,13 @@ class Queries:
         async with self._drawing:
             return Response(await anyio.to_thread.run_sync(lambda: diagram.svg), media_type="image/svg+xml")
 
+    async def attachment(self, request: Request) -> Response:
+        replay = await self._replays.get(wire.conversation_id(request))
+        file = replay.attachments.get(request.path_params["hash"])
+        if file is None:
+            raise HTTPException(404, f"The conversation {replay.id!r} has no attachment with that hash.")
+        return await attachment_response(file)
+
     async def _look(self, request: Request, at: int | None) -> tuple[dict[str, Any], dict[str, Standing]]:
         replay = await self._replays.get(wire.conversation_id(request))
         conversation = replay.at(at)
@@ -104,7 +113,15 @@ class Queries:
             "deadline": deadline and {"trigger": deadline.trigger, "at": deadline.at},
             "usage": wire.usage_json(conversation.usage),
             "parent": conversation.parent,
+            "withheld_messages": _withheld(conversation) if conversation.transcript.has_withheld else [],
         }, charts
+
+
+def _withheld(conversation: Conversation) -> list[str]:
+    """No event says that a user's message is withheld. That follows from how its turn ended."""
+    history = conversation.transcript.messages
+    turns = {id: history[each.start : each.end] for id, each in conversation.outcomes.items() if each.turn == id}
+    return [id for id, messages in turns.items() if messages and messages[0].role == "user" and messages[0].withheld]
 
 
 def _if_it_fits(workflow: Workflow | None, conversation: Conversation) -> Workflow | None:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.chart import Edge
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import InputError, UnknownConversationError
@@ -21,11 +22,13 @@ class Replay:
         self.states: dict[str, None] = {}
         self.edges: dict[Edge, None] = {}
         """With `states`, as much of the workflow as the whole journal shows, in order of first sight."""
+        self.attachments: dict[str, Attachment] = {}
         self._conversation = Conversation()
 
     def extend(self, events: list[ev.Event]) -> None:
         self.events += events
         for event in events:
+            self.attachments.update((file.hash, file) for file in ev.attachments_of(event))
             if isinstance(event, ev.WorkflowStarted | ev.StateRenamed):
                 self.states[event.state] = None
             elif isinstance(event, ev.StateChanged) and event.chart == "workflow":

@@ -67,9 +67,11 @@ async def _frames(id: str, source: Subscription[ev.Event] | AsyncGenerator[ev.Ev
 def _frame(event: ev.Event) -> bytes:
     if isinstance(event, ev.Delta):
         fields = {"message_id": event.message_id, "text": well_formed(event.text), "attempt": event.attempt}
+        if isinstance(event, ev.ProgressDelta):
+            fields["call_id"] = event.call_id
         data = to_json({"type": type(event).__name__, **fields})
     else:
-        data = codec.encode(event)
+        data = codec.encode(event, content=False)
     if not data.isascii():  # These end no line in an event stream, but they do in Python's HTTP clients.
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)

@@ -34,6 +34,7 @@ _STATUSES: dict[type, int] = {
     errors.MachineClosedError: 503,
     errors.StoreError: 503,
 }
+_LEFT_OUT = {"tool_results": {"__all__": {"files": {"__all__": {"data", "urls_before"}}}}}
 
 
 class Input(BaseModel):
@@ -54,8 +55,8 @@ class KeepSlashesEncoded:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if b"%" in (raw := scope.get("raw_path") or b""):
             root, parts = scope.get("root_path", ""), raw.decode("latin-1").split("/")
-            # Our routes have at most three parts. Any before those are a prefix, which may have been rewritten.
-            for tail in ("/".join(["", *parts[-count:]]) for count in (2, 3)):
+            # Our routes have at most four parts. Any before those are a prefix, which may have been rewritten.
+            for tail in ("/".join(["", *parts[-count:]]) for count in (2, 3, 4)):
                 if tail.startswith("/conversations/") and unquote(tail) == route_path(scope):
                     scope = {**scope, "path": root + tail, "path_is_encoded": True}
                     break
@@ -113,7 +114,8 @@ def usage_json(usage: Usage) -> dict[str, int | None]:
 
 def reply_response(reply: Reply[Any]) -> Response:
     names = "status", "text", "output", "message_id", "workflow_state", "pending_approvals", "tool_results", "reasoning"
-    return json_response({name: getattr(reply, name) for name in names} | {"usage": usage_json(reply.usage)})
+    content = {name: getattr(reply, name) for name in names} | {"usage": usage_json(reply.usage)}
+    return Response(to_json(content, inf_nan_mode="null", exclude=_LEFT_OUT), media_type="application/json")
 
 
 def error_response(error: Exception, **more: object) -> Response:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from agent_fsm import Agent, RetryPolicy, State, Transition, Workflow, only_after, tool
+from agent_fsm import Agent, Cancel, Context, Hooks, RetryPolicy, State, Transition, Workflow, only_after, tool
+from agent_fsm.agents.content import File
 
 
 def add(a: int, b: int) -> int:
@@ -30,6 +31,16 @@ def stall() -> None:
 def crash() -> None:
     """Raise."""
     raise KeyError("oops")
+
+
+def survey(context: Context) -> File:
+    """Report progress, and return a file."""
+    context.progress("a \x1b[2J \u202eb")
+    return File(b"%PDF-1.4" + b" " * 2000, name="survey.pdf")
+
+
+def _no_secrets(context, said):
+    return Cancel("No secrets.") if "secret" in getattr(said, "text", said) else None
 
 
 class Ticket(BaseModel):
@@ -66,3 +77,4 @@ impatient = Agent(
         [Transition("expire", "Waiting", "Late", after=2), Transition("end", "Late", "End", by="app")],
     ),
 )
+guarded = Agent("openai:own", tools=[survey], hooks=Hooks(turn_start=_no_secrets, after_model=_no_secrets))

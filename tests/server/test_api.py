@@ -180,7 +180,7 @@ async def test_diagrams(serve):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (b"", "text: Field required"),
+        (b"", "is empty"),
         (b"{", "Invalid JSON"),
         (b"[]", "object"),
         (b'{"text": "\xff"}', "Invalid JSON"),

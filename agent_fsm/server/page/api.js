@@ -31,6 +31,8 @@ async function call(path, options = {}) {
 
 export const get = async (path) => parse(await (await call(path)).text());
 
+export const getBlob = async (path) => (await call(path)).blob();
+
 export async function post(path, body) {
   const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
   return (await call(path, options)).json();

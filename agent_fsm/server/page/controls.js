@@ -3,21 +3,23 @@
 import { parse, pathOf, post } from "./api.js";
 import { ask, report } from "./dialogs.js";
 import { $, fill, h, json, pause } from "./dom.js";
+import { chosen, encoded } from "./files.js";
 
 const BLANKS = { string: "", integer: 0, number: 0, boolean: false, array: [], object: {} };
 const message = $("#message");
-/** What has been typed and not sent, for each conversation but the open one. */
+/** What has been typed or attached and not sent, for each conversation but the open one. */
 const drafts = new Map();
 let session = null;
+let files = [];
 /** A message that may or may not have arrived keeps its id, so that sending it again can't run it twice. */
 let unsent = null;
 
 export const randomId = () => crypto.getRandomValues(new Uint32Array(1))[0].toString(36);
 
-async function command(name, body) {
+async function command(name, body, id = session.id) {
   report(null);
   try {
-    return await post(`${pathOf(session.id)}/${name}`, body);
+    return await post(`${pathOf(id)}/${name}`, body);
   } catch (error) {
     if (!error.outcome) throw error; // A turn that failed or was cancelled is already in the timeline.
   }
@@ -35,13 +37,37 @@ function action(name, label, work) {
   return button;
 }
 
+function setFiles(list) {
+  files = list;
+  message.required = !files.length;
+  $("#chosen").replaceChildren(...files.map((file) => chosen(file, () => dropFiles([file]))));
+}
+
+function addFiles(list) {
+  unsent = null;
+  setFiles([...files, ...list]);
+}
+
+function dropFiles(list) {
+  unsent = null;
+  setFiles(files.filter((file) => !list.includes(file)));
+}
+
+$("#attach").onclick = () => $("#picker").click();
+$("#picker").onchange = ({ target }) => {
+  addFiles(target.files);
+  target.value = ""; // Otherwise choosing the same file again would be no change.
+  message.focus();
+};
+
 $("#composer").onsubmit = async (event) => {
   event.preventDefault();
-  const [to, text] = [session.id, message.value];
+  const [to, text, attached] = [session.id, message.value, files];
   if (unsent?.to !== to || unsent.text !== text) unsent = { to, text, id: `inspector-${randomId()}${randomId()}` };
   try {
-    await command("messages", { text, message_id: unsent.id, wait: false });
-    unsent = null;
+    const body = { text, message_id: unsent.id, wait: false };
+    await command("messages", { ...body, files: await Promise.all(attached.map(encoded)) }, to);
+    dropFiles(attached);
     if (session.id !== to) drafts.delete(to);
     else if (message.value.startsWith(text)) message.value = message.value.slice(text.length);
   } catch (error) {
@@ -99,8 +125,9 @@ function move({ trigger, target, description, payload }) {
 
 export function drawControls(current) {
   if (session && session.id !== current.id) {
-    drafts.set(session.id, message.value);
-    message.value = drafts.get(current.id) ?? "";
+    drafts.set(session.id, { text: message.value, files });
+    message.value = drafts.get(current.id)?.text ?? "";
+    setFiles(drafts.get(current.id)?.files ?? []);
   }
   session = current;
   const view = session.latest ?? { state: "Ready", pending_approvals: [], legal_moves: [] };

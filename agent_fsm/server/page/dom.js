@@ -56,6 +56,11 @@ export function duration(seconds) {
   return size ? `${+(seconds / size).toFixed(1)} ${unit}` : `${Math.round(seconds * 1000)} ms`;
 }
 
+export function size(bytes) {
+  if (bytes < 1000) return count(bytes, "byte");
+  return bytes < 1e6 ? `${(bytes / 1e3).toFixed(1)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
+}
+
 export function tokens(usage) {
   if (usage?.input_tokens == null && usage?.output_tokens == null) return "";
   return `${count(usage.input_tokens ?? 0, "token")} in, ${number(usage.output_tokens ?? 0)} out`;

@@ -1,6 +1,7 @@
 // What the timeline shows for each kind of event.
 
 import { clipped, clock, count, date, duration, h, json, tokens, unmasked } from "./dom.js";
+import { attachments } from "./files.js";
 
 const facts = (...parts) => h("span.facts", parts.filter(Boolean).join(" · "));
 const head = (title, ...rest) => h("div.head", h("b", title), ...rest);
@@ -9,6 +10,8 @@ const code = (value) => value && clipped("pre", unmasked(value));
 const failure = (error) => error && [text(`${error.kind}: ${error.message}`), code(error.partial_text)];
 const reasoning = (value) => value && h("details", h("summary", "Reasoning"), text(value));
 const tag = (name, words) => h(`span.tag.${name}`, words);
+const withheld = (isSo) => isSo && tag("bad", "withheld");
+const progress = (line) => line && h("div.progress", unmasked(line.slice(0, 500)));
 const move = (e) => [h("span.node", e.source), h("span.arrow", e.trigger), h("span.node.target", e.target)];
 const note = (...words) => ["note", h("div.head", ...words)];
 
@@ -24,21 +27,23 @@ function dataChange([operation, path, value]) {
 
 /** The kind of row, which is its CSS classes, then its content. A "minor" row shows only when it is asked for. */
 const ROWS = {
-  MessageAccepted(e) {
+  MessageAccepted(e, _, session) {
     if (e.move) {
       const who = e.move.visit == null ? "Application" : "Deadline";
       return ["workflow", head(who, "fires", h("code", e.move.trigger)), e.move.payload && code(json(e.move.payload))];
     }
     if (e.text == null) return ["workflow", head("Application", "starts the workflow")];
-    const about = facts(e.when_busy, e.images && count(e.images.length, "image"), e.metadata && json(e.metadata));
-    return ["user", head("User", about), text(e.text)];
+    const about = facts(e.when_busy, e.metadata && json(e.metadata));
+    const title = head("User", withheld(session.withheld.includes(e.message_id)), about);
+    return ["user", title, text(e.text), attachments(e, session)];
   },
+  MessageChecked: () => ["note minor", h("div.head", "The hooks passed the message")],
   ModelResponded({ message, model, seconds, usage }) {
     const about = facts(model, duration(seconds), tokens(usage));
-    const cut = message.interrupted && tag("bad", "unfinished");
+    const cut = withheld(message.withheld) || (message.interrupted && tag("bad", "unfinished"));
     const calls = message.tool_calls.map((call) => h("code", { title: call.arguments.slice(0, 500) }, call.name));
     const title = head("Agent", cut, calls.length && "calls", calls, about);
-    return ["agent", title, reasoning(message.reasoning), text(message.text)];
+    return [message.withheld ? "failure" : "agent", title, reasoning(message.reasoning), text(message.text)];
   },
   ModelFailed(e) {
     const retry = e.retry_in != null && `retry in ${duration(e.retry_in)}`;
@@ -46,17 +51,20 @@ const ROWS = {
     const title = head("Model call failed", facts(e.model, `call ${e.attempt} of the turn`, next, tokens(e.usage)));
     return [next ? "retry" : "failure", title, failure(e.error)];
   },
-  ToolStarted(e, call) {
+  ToolStarted(e, call, session) {
     const title = head(e.name, !call.ToolFinished && tag("busy", "running"));
-    return [call.ToolFinished ? "tool minor" : "tool", title, h("div.card", code(e.arguments))];
+    const card = h("div.card", code(e.arguments));
+    return [call.ToolFinished ? "tool minor" : "tool", title, card, progress(session.progress.get(e.call_id))];
   },
-  ToolFinished({ result, seconds, usage }, call) {
+  ToolFinished({ result, seconds, usage }, call, session) {
     const about = facts(seconds != null && duration(seconds), tokens(usage));
-    const title = head(result.name, result.is_error && tag("bad", "error"), about);
+    const title = head(result.name, result.is_error && tag("bad", "error"), withheld(result.withheld), about);
     const card = h("div.card", code((call.ToolStarted ?? call.asked)?.arguments), code(result.text || "(empty)"));
-    return ["tool", title, card];
+    return ["tool", title, card, attachments(result, session)];
   },
-  ToolFinishedLate: ({ result }) => ["retry", head(result.name, "finished late"), code(result.text)],
+  ToolFinishedLate({ result }, _, session) {
+    return ["retry", head(result.name, "finished late"), code(result.text), attachments(result, session)];
+  },
   ApprovalRequested: ({ approval }) => [
     "approval",
     head(approval.name, "needs approval"),
@@ -95,9 +103,10 @@ const ROWS = {
   ContextTrimmed: (e) => note(`${e.model} no longer sees the first ${count(e.exchanges, "exchange")}`),
   HistorySummarised: (e) => [...note(`Summarised the first ${count(e.exchanges, "exchange")}`), text(e.text)],
   SummaryFailed: (e) => ["retry", head("No summary could be made"), failure(e.error)],
-  HistoryImported(e) {
-    const lines = e.messages.map((message) => `${message.role}: ${message.text}`);
-    return [...note(`Began with ${count(e.messages.length, "message")}`), code(lines.join("\n"))];
+  HistoryImported(e, _, session) {
+    const lines = e.messages.map((message) => `${message.role}${message.withheld ? " (withheld)" : ""}: ${message.text}`);
+    const files = e.messages.map((message) => attachments(message, session));
+    return [...note(`Began with ${count(e.messages.length, "message")}`), code(lines.join("\n")), files];
   },
   ConversationLinked: (e) =>
     note("Serves a tool call in", h("a", { href: `#${encodeURIComponent(e.parent)}` }, e.parent)),
@@ -105,9 +114,9 @@ const ROWS = {
   JournalCopied: () => note("Everything above was forked or imported"),
 };
 
-export function row(event, calls) {
-  const call = calls.get(event.approval_id ?? event.call_id ?? event.result?.call_id) ?? {};
-  const [kind, ...content] = ROWS[event.type]?.(event, call) ?? note(event.type);
+export function row(event, session) {
+  const call = session.calls.get(event.approval_id ?? event.call_id ?? event.result?.call_id) ?? {};
+  const [kind, ...content] = ROWS[event.type]?.(event, call, session) ?? note(event.type);
   const time = h("time", { title: `Event ${event.seq}, ${date(event.time)}` }, clock(event.time));
   const element = h("div", { className: `row ${kind}` }, time, h("i"), h("div.body", ...content));
   element.dataset.seq = event.seq;
@@ -119,6 +128,8 @@ export function draftRow(draft) {
   const body = h("div.body", head("Agent", tag("busy", "writing")), thinking || h("div.text", draft.TextDelta));
   return h("div.row.agent", h("time"), h("i"), body);
 }
+
+export const progressRow = (line) => h("div.row.note", h("time"), h("i"), h("div.body", progress(line)));
 
 export const rawEvent = (event) =>
   h("details.raw", h("summary", `Event ${event.seq} as JSON`), clipped("pre", JSON.stringify(event, null, 2), 4000));

@@ -1,7 +1,7 @@
 // One open conversation: its events, the event being looked at, and the server's view of that moment.
 // Nothing is folded here. State, charts and data at an event come from the server.
 
-import { get, listen, pathOf } from "./api.js";
+import { get, getBlob, listen, pathOf } from "./api.js";
 import { pause } from "./dom.js";
 
 const ENDS_DRAFT = new Set(["ModelResponded", "ModelFailed", "TurnResumed"]);
@@ -12,6 +12,8 @@ export class Session {
   calls = new Map();
   /** The reply that is being streamed. */
   draft = null;
+  /** The latest progress line of each running call, by its id. That of an action or a hook is under "". */
+  progress = new Map();
   /** The sequence number being looked at, or null to follow the end. */
   at = null;
   view = null;
@@ -19,6 +21,8 @@ export class Session {
   latest = null;
   #abort = new AbortController();
   #asking = false;
+  /** By hash, a promise of a blob URL for each attachment that has been asked for. */
+  #loaded = new Map();
 
   constructor(id, { onChange, onError, onLost }) {
     Object.assign(this, { id, onChange, onError, onLost });
@@ -30,12 +34,31 @@ export class Session {
     return this.at ?? this.events.length;
   }
 
+  /** The ids of the user's messages that no model is shown. */
+  get withheld() {
+    return this.latest?.withheld_messages ?? [];
+  }
+
   get closed() {
     return this.#abort.signal.aborted;
   }
 
   close() {
     this.#abort.abort();
+    for (const url of this.#loaded.values()) url.then(URL.revokeObjectURL, () => {});
+  }
+
+  pathOfFile({ hash }) {
+    return `${pathOf(this.id)}/attachments/${encodeURIComponent(hash)}`;
+  }
+
+  load(file) {
+    if (!this.#loaded.has(file.hash)) {
+      const url = getBlob(this.pathOfFile(file)).then(URL.createObjectURL);
+      url.catch(() => this.#loaded.delete(file.hash));
+      this.#loaded.set(file.hash, url);
+    }
+    return this.#loaded.get(file.hash);
   }
 
   scrub(seq) {
@@ -78,6 +101,10 @@ export class Session {
         for (const call of event.message?.tool_calls ?? []) this.calls.set(call.id, { asked: call });
         const endsTurn = event.type === "TurnEnded" && event.message_id === this.draft?.message_id;
         if (endsTurn || ENDS_DRAFT.has(event.type)) this.draft = null;
+        if (event.type !== "MessageAccepted") this.progress.delete("");
+        if (event.result) this.progress.delete(id);
+      } else if (event.type === "ProgressDelta") {
+        this.progress.set(event.call_id, event.text);
       } else if (event.type.endsWith("Delta")) {
         this.draft ??= { message_id: event.message_id, TextDelta: "", ReasoningDelta: "" };
         this.draft[event.type] += event.text;

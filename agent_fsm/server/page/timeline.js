@@ -1,7 +1,7 @@
 // The list of events. They come in blocks, and only the blocks near the window hold any rows.
 
 import { $, fill, h } from "./dom.js";
-import { draftRow, rawEvent, row } from "./rows.js";
+import { draftRow, progressRow, rawEvent, row } from "./rows.js";
 
 const BLOCK = 50;
 const GUESSED_ROW_HEIGHT = 28;
@@ -42,7 +42,7 @@ function populate(block) {
   const first = +block.dataset.first;
   const last = Math.min(first + BLOCK - 1, session.events.length);
   for (const event of session.events.slice(filled.get(block) ?? first - 1, last))
-    block.append(mark(row(event, session.calls)));
+    block.append(mark(row(event, session)));
   block.style.height = "";
   filled.set(block, last);
 }
@@ -52,6 +52,23 @@ function mark(element) {
   element.classList.toggle("later", seq > session.seq);
   element.classList.toggle("chosen", seq === session.at);
   return element;
+}
+
+function redraw(event) {
+  const stale = event && rowOf(event.seq);
+  if (!stale) return;
+  const fresh = mark(row(event, session));
+  fresh.lastChild.append(...stale.querySelectorAll(".raw"));
+  stale.replaceWith(fresh);
+}
+
+/** Redraw the rows that later news has changed: a call's result or progress, or that a message is withheld. */
+function redrawStale({ events, calls, progress, withheld }) {
+  const redrawCall = (id) => redraw(calls.get(id)?.ToolStarted);
+  for (const { type, result } of events.slice(shown.count)) if (type === "ToolFinished") redrawCall(result.call_id);
+  for (const [id, line] of progress) if (line !== shown.progress?.get(id)) redrawCall(id);
+  for (const id of withheld.slice(shown.withheld))
+    redraw(events.find((event) => event.type === "MessageAccepted" && event.message_id === id));
 }
 
 function toEnd() {
@@ -87,7 +104,7 @@ export function drawTimeline(current) {
     filled.clear();
     rows.replaceChildren();
   }
-  const { events, at, draft } = session;
+  const { events, at, draft, progress } = session;
   while (rows.childElementCount * BLOCK < events.length) {
     const block = h("div");
     block.dataset.first = rows.childElementCount * BLOCK + 1;
@@ -96,12 +113,9 @@ export function drawTimeline(current) {
     nearby.observe(block);
   }
   settle();
-  for (const { type, result } of events.slice(shown.count)) {
-    const started = type === "ToolFinished" && session.calls.get(result.call_id).ToolStarted;
-    const stale = started && rowOf(started.seq);
-    if (stale) stale.replaceWith(mark(row(started, session.calls)));
-  }
-  fill($("#draft"), at === null && draft, () => [at === null && draft && draftRow(draft)]);
+  redrawStale(session);
+  const live = at === null ? [draft, progress.get("")] : [];
+  fill($("#draft"), live, ([reply, line]) => [reply && draftRow(reply), line && progressRow(line)]);
   $("#empty").hidden = events.length > 0;
   if (at !== shown.at) {
     atEnd = at === null;
@@ -113,5 +127,5 @@ export function drawTimeline(current) {
     }
   }
   if (atEnd) toEnd();
-  shown = { count: events.length, at };
+  shown = { count: events.length, at, progress: new Map(progress), withheld: session.withheld.length };
 }
