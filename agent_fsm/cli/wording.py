@@ -9,6 +9,7 @@ from agent_fsm.cli.terminal import Part, count, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.messages import Message, ToolResult, Usage
+from agent_fsm.core.transcript import opens_withheld
 
 _COLOURS = {"Ready": "green", "Error": "red", "AwaitingApproval": "yellow"}
 
@@ -53,9 +54,7 @@ def _result(result: ToolResult, limit: int | None, facts: str = "") -> list[Part
 
 
 def withheld(turn: Sequence[Message]) -> list[Part]:
-    """A line if the message that began a turn is withheld. No event says so: it follows from how the turn ended."""
-    is_withheld = turn and turn[0].role == "user" and turn[0].withheld
-    return [("· the message is withheld: no model will see it", "yellow")] if is_withheld else []
+    return [("· the message is withheld: no model will see it", "yellow")] if opens_withheld(turn) else []
 
 
 def moves(*changes: ev.StateChanged) -> list[Part]:

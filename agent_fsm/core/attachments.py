@@ -1,17 +1,15 @@
 """An image or a document as the journal knows it: by its hash, with its bytes kept elsewhere."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from typing import ClassVar, Self
+from typing import Self
 
 
 class _Stored:
     # Each conversation that holds the bytes keeps its way to read them in this slot.
     __slots__ = ("_loads",)
-
-    read_error: ClassVar[type[Exception]] = LookupError
-    """`stores/content.py` sets it to StoreError. This file can't import that, as errors hold messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,18 +35,22 @@ class Attachment(_Stored):
     def is_image(self) -> bool:
         return self.media_type.startswith("image/")
 
+    @property
+    def is_stored(self) -> bool:
+        return bool(self._places)
+
     async def read(self) -> bytes:
         """The bytes, from any conversation that still has them. Raise StoreError if none has."""
         data = self.data
         if data is not None:
             return data
-        failure = self.read_error(f"The bytes of {self.name or self.hash} did not come with it.")
-        for load in self._places:
-            try:
+        if not self.is_stored:
+            raise LookupError(f"The bytes of {self.name or self.hash} did not come with it.")
+        *earlier, latest = self._places
+        for load in earlier:
+            with suppress(Exception):  # That conversation is deleted, or its store is closed.
                 return await load()
-            except self.read_error as error:
-                failure = error
-        raise failure
+        return await latest()
 
     def keep_in(self, load: Callable[[], Awaitable[bytes]]) -> None:
         """A store has the bytes, and this is how to read them. They leave memory.

@@ -3,7 +3,6 @@
 The class and field names are the stored format: see `stores/codec.py` before changing one.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
@@ -396,16 +395,6 @@ class ProgressDelta(Delta):
 
     call_id: str = ""
     """The tool call that it is about. It is empty for an action or a hook."""
-
-
-def attachments_of(event: Event) -> Sequence[Attachment]:
-    if type(event) is MessageAccepted:
-        return event.files or ()
-    if type(event) is ToolFinished or type(event) is ToolFinishedLate:
-        return event.result.files
-    if type(event) is HistoryImported:
-        return [file for each in event.messages if each.role != "assistant" for file in each.files]
-    return ()
 
 
 def stamp(event: Event, seq: int, time: float, *, continues: bool = False) -> None:

@@ -65,6 +65,11 @@ def _without_withheld(messages: Iterable[Message]) -> Iterator[Message]:
             yield withheld_result(message) if message.withheld else message
 
 
+def opens_withheld(turn: Sequence[Message]) -> bool:
+    """Whether the message that began a turn is withheld. That follows from how the turn ended."""
+    return bool(turn and turn[0].role == "user" and turn[0].withheld)
+
+
 def withheld_result(result: ToolResult) -> ToolResult:
     text = "The tool ran, but its result was withheld."
     return ToolResult(result.call_id, result.name, text, result.is_error, withheld=True)

@@ -7,6 +7,7 @@ ours has no field for is said in its text, in square brackets. The rest is refus
 import json
 import re
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -89,12 +90,9 @@ def _read_back(message: M) -> M:
 
 def _copy(file: Attachment) -> Attachment:
     """A store changes the attachment that it is given, so it must not get another conversation's."""
-    copy = replace(file)
-    if file.data is None:
-        if not hasattr(file, "_load"):
-            raise ValueError(f"the bytes of {file.name or file.hash} did not come with it")
-        copy.keep_in(file.read)
-    return copy
+    if file.data is None and not file.is_stored:
+        raise ValueError(f"the bytes of {file.name or file.hash} did not come with it")
+    return copy(file)
 
 
 # Calls and their results.

@@ -16,6 +16,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure, InputError
 from agent_fsm.core.events import Assignment
 from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.core.transcript import opens_withheld
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.position import Position
 from agent_fsm.server import wire
@@ -118,10 +119,9 @@ class Queries:
 
 
 def _withheld(conversation: Conversation) -> list[str]:
-    """No event says that a user's message is withheld. That follows from how its turn ended."""
     history = conversation.transcript.messages
     turns = {id: history[each.start : each.end] for id, each in conversation.outcomes.items() if each.turn == id}
-    return [id for id, messages in turns.items() if messages and messages[0].role == "user" and messages[0].withheld]
+    return [id for id, messages in turns.items() if opens_withheld(messages)]
 
 
 def _if_it_fits(workflow: Workflow | None, conversation: Conversation) -> Workflow | None:

@@ -8,9 +8,7 @@ from typing import TypeAlias
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import StoreError
-from agent_fsm.core.events import Event, attachments_of
-
-Attachment.read_error = StoreError
+from agent_fsm.core.events import Event, HistoryImported, MessageAccepted, ToolFinished, ToolFinishedLate
 
 Contents: TypeAlias = dict[str, bytes]
 """Bytes by their hash."""
@@ -19,6 +17,16 @@ Fetch: TypeAlias = Callable[[str], Awaitable[bytes | None]]
 
 _HASH = re.compile("[0-9a-f]{64}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.-]+)*", re.ASCII)
+
+
+def attachments_of(event: Event) -> Sequence[Attachment]:
+    if type(event) is MessageAccepted:
+        return event.files or ()
+    if type(event) is ToolFinished or type(event) is ToolFinishedLate:
+        return event.result.files
+    if type(event) is HistoryImported:
+        return [file for each in event.messages if each.role != "assistant" for file in each.files]
+    return ()
 
 
 def attachments_in(events: Iterable[Event]) -> list[Attachment]:

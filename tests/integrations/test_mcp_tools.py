@@ -149,7 +149,6 @@ async def test_images_and_files_are_returned_in_order_with_the_text_and_structur
     ]
 
 
-@pytest.mark.xfail(strict=True, reason="The runtime does not yet pass on a tool's content or a source's instructions.")
 async def test_a_screenshot_and_the_servers_instructions_reach_the_model(peer):
     machine = machine_for(peer.client(), call("reply", content=[SCREENSHOT]))
     await machine.process_message("Go.")

@@ -2,6 +2,7 @@
 
 import base64
 import gc
+import json
 import os
 import threading
 import tracemalloc
@@ -16,11 +17,15 @@ from agent_fsm import (
     Image,
     Limits,
     ModelError,
+    OpenAIChat,
+    OpenAIResponses,
     SQLiteStore,
     tool,
 )
 from agent_fsm.testing import call
+from tests.models.test_responses import done, ending, said
 from tests.support import agent_for, machine_for, requests
+from tests.wire_server import WireServer, answer, stream, tool_calls
 
 PNG, OTHER, PDF = b"\x89PNG\r\n\x1a\none", b"\x89PNG\r\n\x1a\ntwo", b"%PDF-1.7 terms"
 
@@ -107,3 +112,24 @@ async def test_a_lazy_result_is_consumed_in_the_tools_thread_and_under_its_timeo
     (result,) = (await machine.process_message("go")).tool_results
     release.set()
     assert result.text.startswith("Outcome unknown") and threading.current_thread() not in threads
+
+
+LOOK = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
+
+
+@pytest.mark.parametrize(
+    ("model", "replies"),
+    [
+        (OpenAIChat, [tool_calls(("look", "{}")), answer("Seen.")]),
+        (OpenAIResponses, [stream(done(LOOK), ending()), stream(said("Seen."), ending())]),
+    ],
+    ids=["chat", "responses"],
+)
+async def test_a_tools_screenshot_reaches_a_server_in_each_wire_format_and_after_a_restart(model, replies, tmp_path):
+    look = tool(lambda: ["The page.", Image(PNG)], name="look")
+    with WireServer(*replies) as server:
+        for text in ("Look.", "And now?"):
+            agent = Agent(model("m", base_url=server.url), tools=[look])
+            async with AgentHost(agent, store=SQLiteStore(tmp_path / "db")) as host:
+                assert (await (await host.open("c")).process_message(text)).text == "Seen."
+    assert [json.dumps(request.json).count(url(PNG)) for request in server.requests] == [0, 1, 1]

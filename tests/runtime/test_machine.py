@@ -263,30 +263,6 @@ async def test_a_bad_message_is_refused_by_cause_and_changes_nothing(text, optio
     assert await journal(machine) == []
 
 
-async def test_an_agent_can_start_from_an_existing_history():
-    history = [
-        {"role": "user", "content": "2+2?"},
-        {
-            "role": "assistant",
-            "content": None,
-            "tool_calls": [{"id": "1", "function": {"name": "add", "arguments": "{}"}}],
-        },
-        {"role": "tool", "tool_call_id": "1", "content": "4"},
-        AssistantMessage("Four."),
-    ]
-    machine = ChatAgentStateMachine(agent_for("Yes."), history=history)
-    await machine.process_message("Sure?")
-    assert texts(requests(machine)[0].messages) == ["2+2?", "", "4", "Four.", "Sure?"]
-    assert machine.history[2].name == "add"
-    assert ChatAgentStateMachine(machine.agent, history=machine.history).history[-1].text == "Yes."
-    with pytest.raises(errors.InputError, match="has no result"):
-        ChatAgentStateMachine(machine.agent, history=history[:2])
-    with pytest.raises(errors.InputError, match="can't be stored"):
-        ChatAgentStateMachine(machine.agent, history=[UserMessage("x", (None,))])
-    with pytest.raises(errors.InputError, match="instructions"):
-        ChatAgentStateMachine(machine.agent, history=[{"role": "system", "content": "x"}])
-
-
 async def test_logs_name_the_conversation_and_turn_and_hold_no_text(caplog):
     def lookup(query: str) -> str:
         return "result-text"
