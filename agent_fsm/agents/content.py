@@ -55,9 +55,9 @@ class _Content:
 class Image(_Content):
     """A PNG, JPEG, GIF or WebP image of up to 20 MiB, from a path, bytes, or an http, https or data URL."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, name: str = "") -> None:
         if not _is_web_url(source):
-            self.attachment = _image(_read(source, "image", MAX_IMAGE_BYTES))
+            self.attachment = _image(_read(source, "image", MAX_IMAGE_BYTES, name))
         else:
             _check_size(len(source), MAX_IMAGE_BYTES, "The image's URL")
             self.url = well_formed(source)
