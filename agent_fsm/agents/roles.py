@@ -3,14 +3,16 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias, get_origin
 
 from pydantic_core import to_json
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Hooks
+from agent_fsm.agents.json_schemas import as_parameters, options
 from agent_fsm.agents.retry import RetryPolicy
-from agent_fsm.agents.schemas import Shape
+from agent_fsm.agents.schemas import Shape, Validator
 from agent_fsm.agents.tools import Tool, ToolSource, tool
 from agent_fsm.core.errors import ChartError, ConfigurationError
 from agent_fsm.core.workflow.definition import Workflow
@@ -75,7 +77,14 @@ def prepare_tools(tools: Sequence[Any]) -> tuple[Tool[..., Any] | ToolSource, ..
     return tuple(item if hasattr(item, "list_tools") else tool(item) for item in tools)
 
 
+def output_schema(output: Shape[Any] | None) -> Schema | None:
+    """What a request says of the answer."""
+    return None if output is None or output.is_text else output.schema
+
+
 def output_instructions(output: Shape[Any]) -> str:
+    if output.is_text:
+        return ""
     schema = to_json(output.schema.json_schema).decode()
     return f"Give your final answer as one JSON object, with no other text, that fits this JSON Schema:\n{schema}"
 
@@ -170,9 +179,22 @@ def _identity(item: Tool[..., Any] | ToolSource) -> object:
     return item.name if isinstance(item, Tool) else id(item)
 
 
-def output_shape(kind: type | None) -> Shape[Any] | None:
+def output_shape(kind: Any) -> Shape[Any] | None:
+    """The shape of any type that pydantic takes. It is cached, as each message may name one."""
     if kind is None:
         return None
+    try:
+        hash(kind)
+    except TypeError:
+        return _shape.__wrapped__(kind, repr(kind))
+    return _shape(kind, repr(kind))
+
+
+@lru_cache(maxsize=256)
+def _shape(kind: Any, spelling: str) -> Shape[Any]:
+    """The spelling tells `A | B` from `B | A`, which are equal but validate differently."""
+    if not (callable(kind) or get_origin(kind) or hasattr(kind, "__value__")):
+        raise ConfigurationError(f"An output_type must be a type, not {spelling}.")
     name = re.sub(r"[^A-Za-z0-9_-]", "_", getattr(kind, "__name__", "answer"))
     return Shape(kind, name[:64])
 
@@ -181,6 +203,11 @@ def _offer(transition: Transition) -> Schema:
     description = (
         transition.description or f"Move the conversation on to the state '{transition.target}'."
     )
-    if transition.payload is None:
-        return Schema(transition.trigger, description, {"type": "object", "properties": {}})
-    return Shape(transition.payload, transition.trigger, description).schema
+    payload = (
+        Validator(transition.payload, transition.trigger).json_schema if transition.payload else {}
+    )
+    if any(each.get("type", "object") != "object" for each in options(payload, payload)):
+        raise ConfigurationError(
+            f"The payload of '{transition.trigger}' must be a model with fields."
+        )
+    return Schema(transition.trigger, description, as_parameters(payload))

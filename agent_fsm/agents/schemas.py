@@ -1,66 +1,174 @@
 """From a Python type to a JSON Schema for the model, and from the model's JSON back to the type."""
 
-import re
-from collections.abc import Callable
-from functools import cache
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from inspect import isfunction
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
+from pydantic_core import ValidationError, from_json, to_json
+
+from agent_fsm.agents.json_schemas import Node, normalise, options, strict_form
+from agent_fsm.agents.repairs import find_json, repair
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.models.base import Schema
 
 T = TypeVar("T")
 
-_FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
+_ADAPTING = threading.RLock()
 
 
-class Shape(Generic[T]):
-    """A type whose values a model writes as JSON objects."""
+class Validator(Generic[T]):
+    """A type, with its normalised JSON Schema. `names` are what its quoted annotations may use."""
 
-    def __init__(self, kind: Any, name: str, description: str = "") -> None:
-        from pydantic import PydanticUserError, TypeAdapter
+    def __init__(self, kind: Any, name: str, names: Mapping[str, Any] | None = None) -> None:
+        from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 
+        config: Any = {"allow_inf_nan": False} if isfunction(kind) else None
         try:
-            self._adapter: TypeAdapter[T] = TypeAdapter(
-                kind, config={"allow_inf_nan": False} if isfunction(kind) else None
-            )
-            json_schema = self._adapter.json_schema(schema_generator=_untitled())
-        except PydanticUserError as error:
+            with _any_typed_dict():
+                adapter = _in_empty_frame(partial(TypeAdapter, kind, config=config))
+                _in_empty_frame(partial(adapter.rebuild, _types_namespace=dict(names or {})))
+            self.json_schema = normalise(adapter.json_schema(schema_generator=_generator()))
+        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise ConfigurationError(
                 f"'{name}' has no JSON Schema: {error.message.splitlines()[0]}"
             ) from error
-        if reference := json_schema.pop(
-            "$ref", None
-        ):  # A recursive model. Servers want the object at the top.
-            json_schema |= json_schema["$defs"][reference.rpartition("/")[2]]
-        if json_schema.get("type") != "object":
-            raise ConfigurationError(
-                f"'{name}' must be a pydantic model, a dataclass or a TypedDict."
-            )
-        self.schema = Schema(name, description, json_schema)
+        self.validate: Callable[[str], T] = adapter.validate_json
 
     def parse(self, text: str) -> T:
-        """Validate JSON text. It raises a ValidationError."""
-        return self._adapter.validate_json(text)
+        """Validate JSON text, repaired if it needs to be. It raises a ValidationError."""
+        try:
+            return self.validate(text)
+        except ValidationError:
+            if (repaired := repair(text, self.json_schema)) is text:
+                raise
+        return self.validate(repaired)
+
+    def repair(self, text: str) -> str:
+        """The text that `parse` takes its value from."""
+        with suppress(ValidationError):
+            self.validate(text)
+            return text
+        return repair(text, self.json_schema)
+
+
+class Shape(Generic[T]):
+    """The type of an answer. Servers want an object, so any other is asked for as one's only property."""
+
+    def __init__(self, kind: Any, name: str) -> None:
+        self.is_text = kind is str
+        """The answer is plain text, and the model is told of no schema."""
+        self._validator: Validator[T] = Validator(kind, name)
+        self._key: str | None = None
+        root = dict(self._validator.json_schema)
+        add_description(root, *annotated_texts(kind))
+        if root.get("type") != "object":
+            # With a key that the value can't have, a bare value is never taken for a wrapped one.
+            self._key = "value"
+            while any(self._key in each.get("properties", ()) for each in options(root, root)):
+                self._key += "_"
+            definitions = {"$defs": root.pop("$defs")} if "$defs" in root else {}
+            root = {"type": "object", "properties": {self._key: root}, "required": [self._key]}
+            root |= definitions
+        strict = strict_form(root)
+        self.schema = Schema(name, "", strict or root, strict=strict is not None)
 
     def parse_answer(self, text: str) -> T:
-        """The same, for an answer, which models often put in a code fence."""
-        fenced = _FENCED.fullmatch(text.strip())
-        return self.parse(fenced[1] if fenced else text)
+        """The value that an answer gives. It raises a ValidationError."""
+        if self.is_text:
+            return text  # type: ignore[return-value]
+        if not self._key:
+            with suppress(ValidationError):
+                return self._validator.validate(text)
+        text = find_json(text, self._validator.json_schema)
+        if self._key:
+            with suppress(ValueError, TypeError, KeyError):
+                text = to_json(from_json(repair(text, {"type": "object"}))[self._key]).decode()
+        return self._validator.parse(text)
 
 
 OutputType: TypeAlias = Callable[[str | None], Shape[Any] | None]
 """The type of the answers that an agent gives in a workflow state, or with no workflow."""
 
 
+def annotated_texts(annotation: Any) -> Iterator[str]:
+    """The plain text in `Annotated`, at any depth, which pydantic ignores."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        notes = (getattr(note, "documentation", note) for note in arguments[1:])
+        yield from (note for note in notes if isinstance(note, str))
+        arguments = arguments[:1]
+    if origin is not Literal:
+        for argument in arguments:
+            yield from annotated_texts(argument)
+
+
+def add_description(node: Node, *texts: str) -> None:
+    if texts := tuple(filter(None, [*texts, node.get("description")])):
+        node["description"] = "\n".join(dict.fromkeys(texts))
+
+
+def _in_empty_frame(function: Callable[[], Any]) -> Any:
+    """Pydantic looks up quoted names in its caller's frame, where it must find none of ours."""
+    return eval("__function()", {"__function": function})
+
+
+@contextmanager
+def _any_typed_dict() -> Iterator[None]:
+    """Let pydantic take typing.TypedDict on Python 3.11, wherever it is nested.
+
+    It refuses only because such a class forgets its bases, and so any pydantic settings on them.
+    """
+    if sys.version_info >= (3, 12):
+        yield
+        return
+    from pydantic._internal import _generate_schema
+
+    with _ADAPTING:
+        settings = vars(_generate_schema)
+        before, settings["_SUPPORTS_TYPEDDICT"] = settings.get("_SUPPORTS_TYPEDDICT"), True
+        try:
+            yield
+        finally:
+            settings["_SUPPORTS_TYPEDDICT"] = before
+
+
 @cache
-def _untitled() -> Any:
+def _generator() -> Any:
     from pydantic.json_schema import GenerateJsonSchema
 
-    class Untitled(GenerateJsonSchema):
-        """A field's title repeats its name, and would cost tokens in every request."""
-
+    class Generator(GenerateJsonSchema):
         def field_title_should_be_set(self, schema: Any) -> bool:
+            """A field's title repeats its name, and would cost tokens in every request."""
             return False
 
-    return Untitled
+        def model_schema(self, schema: Any) -> Node:
+            return _with_field_texts(super().model_schema(schema), schema)
+
+        def dataclass_schema(self, schema: Any) -> Node:
+            return _with_field_texts(super().dataclass_schema(schema), schema)
+
+        def typed_dict_schema(self, schema: Any) -> Node:
+            return _with_field_texts(super().typed_dict_schema(schema), schema)
+
+    return Generator
+
+
+def _with_field_texts(node: Node, core_schema: Any) -> Node:
+    with suppress(NameError, TypeError):
+        for name, hint in get_type_hints(core_schema.get("cls"), include_extras=True).items():
+            add_description(node.get("properties", {}).get(name, {}), *annotated_texts(hint))
+    return node

@@ -1,44 +1,22 @@
 """Tools: functions that a model may call, with a schema made from their signature and docstring."""
 
 import inspect
-import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from types import MethodType
-from typing import (
-    Any,
-    Generic,
-    ParamSpec,
-    Protocol,
-    TypeAlias,
-    TypeVar,
-    get_args,
-    get_origin,
-    overload,
-)
+from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
-from agent_fsm.agents.context import Context
-from agent_fsm.agents.schemas import Shape
+from agent_fsm.agents.signatures import Signature as Signature
+from agent_fsm.agents.signatures import local_names, read_signature, with_repairs
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.workflow.checks import TOOL_NAME
 from agent_fsm.core.workflow.parts import Wrapper
-from agent_fsm.models.base import Schema
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 NeedsApproval: TypeAlias = bool | Callable[[Mapping[str, Any]], object]
-
-
-@dataclass(frozen=True)
-class Signature:
-    """How a function is offered and called."""
-
-    schema: Schema
-    parse: Callable[[str], dict[str, Any]]
-    """From a call's JSON to keyword arguments. It raises a ValidationError."""
-    context_parameter: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +32,8 @@ class Tool(Wrapper, Generic[P, R]):
     timeout: float | None = None
     given_signature: Signature | None = field(default=None, repr=False)
     """For a tool whose schema does not come from its function."""
+    scope: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Local names for the function's annotations, which may be gone by the time they are read."""
 
     def __post_init__(self) -> None:
         vars(self)["__doc__"] = self.function.__doc__
@@ -83,9 +63,11 @@ class Tool(Wrapper, Generic[P, R]):
 
     @cached_property
     def is_async(self) -> bool:
-        function = self.function
-        return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-            type(function).__call__
+        """Whether calling it gives a coroutine or an async generator, and so needs no thread."""
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return any(
+            inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+            for each in (function, type(function).__call__)
         )
 
     @cached_property
@@ -96,7 +78,9 @@ class Tool(Wrapper, Generic[P, R]):
                 f"{self.name!r} can't be a tool's name. Use 1 to 64 letters, digits, '_' or '-': tool(f, name=...)."
             )
         try:
-            return self.given_signature or _read_signature(self)
+            if self.given_signature:
+                return with_repairs(self.given_signature)
+            return read_signature(self.function, self.name, self.description, self.scope)
         except (AttributeError, NameError, SyntaxError, TypeError, ValueError) as error:
             raise ConfigurationError(
                 f"The function '{self.name}' can't be a tool: {error}"
@@ -156,76 +140,5 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
         raise ConfigurationError(
             f"A decorator hides the settings of the tool '{wrapped.name}'. Put @tool above it."
         )
-    return Tool(
-        function,
-        settings.pop("name", None) or getattr(named, "__name__", type(named).__name__),
-        **settings,
-    )
-
-
-def _read_signature(tool: Tool[..., Any]) -> Signature:
-    import docstring_parser
-
-    function = tool.function
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError("it yields, and a tool must return its result")
-    bound = function.keywords if isinstance(function, partial) else {}
-    offered, context_parameter = [], None
-    for parameter in _parameters(function):
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f"a model passes arguments by name, which '{parameter}' does not allow")
-        if (
-            parameter.name == "context"
-            and parameter.annotation is parameter.empty
-            and "context" not in bound
-        ):
-            raise TypeError(
-                "its 'context' needs a type: Context, or else the type that the model is to pass"
-            )
-        if _is_context(parameter.annotation):
-            context_parameter = parameter.name
-        elif parameter.name not in bound:
-            offered.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
-
-    # Pydantic validates a call to this stand-in by the function's own rules, without running the function.
-    def arguments(**values: Any) -> dict[str, Any]:
-        return values
-
-    arguments.__signature__ = inspect.Signature(offered)  # type: ignore[attr-defined]
-    arguments.__annotations__ = {
-        p.name: p.annotation for p in offered if p.annotation is not p.empty
-    }
-    docs = docstring_parser.parse(
-        inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
-    )
-    shape: Shape[dict[str, Any]] = Shape(
-        arguments, tool.name, tool.description or (docs.description or "").strip()
-    )
-    for described in docs.params:
-        if described.description and described.arg_name in (
-            properties := shape.schema.json_schema["properties"]
-        ):
-            properties[described.arg_name].setdefault("description", described.description)
-    return Signature(shape.schema, shape.parse, context_parameter)
-
-
-def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
-    """With annotations resolved, but for those that need not be: they may name what only a type checker imports."""
-    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    names = getattr(inner, "__globals__", None) or vars(
-        sys.modules[getattr(inner, "__module__", None) or "builtins"]
-    )
-    for parameter in inspect.signature(function).parameters.values():
-        if isinstance(annotation := parameter.annotation, str):
-            outer = annotation.partition("[")[0]
-            is_context = names.get(outer) is Context
-            parameter = parameter.replace(
-                annotation=Context if is_context else eval(annotation, names)
-            )
-        yield parameter
-
-
-def _is_context(annotation: Any) -> bool:
-    return any(
-        Context in (option, get_origin(option)) for option in (annotation, *get_args(annotation))
-    )
+    name = settings.pop("name", None) or getattr(named, "__name__", type(named).__name__)
+    return Tool(function, name, scope=local_names(function), **settings)

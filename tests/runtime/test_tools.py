@@ -139,7 +139,7 @@ async def test_a_cancellation_that_leaks_from_a_tool_is_its_failure_alone():
     assert (await result_of(careless)).is_error
 
 
-@pytest.mark.parametrize("value", [b"\xff", object(), "half \ud83d", {"half": "\ud83d"}, float("nan")])
+@pytest.mark.parametrize("value", [b"\xff", "half \ud83d", {"half": "\ud83d"}, float("nan")])
 async def test_an_awkward_result_is_still_a_result(value):
     def give():
         return value
@@ -154,6 +154,13 @@ async def test_a_lazy_result_is_read_and_may_fail():
 
     assert (await result_of(lazy, call("lazy", n=2))).text == "[1.0,0.5]"
     assert (await result_of(lazy, call("lazy", n=0))).is_error
+
+
+async def test_a_generator_function_is_a_tool():
+    def count(to: int):
+        yield from range(to)
+
+    assert (await result_of(count, call("count", to=2))).text == "[0,1]"
 
 
 @pytest.mark.parametrize("setting", [{"tools": None}, {"retry": None}, {"max_steps": None}, {"memory": 10}])
@@ -186,10 +193,7 @@ async def test_methods_partials_and_wrapped_coroutines_are_tools():
 
 
 def test_a_function_that_cannot_be_a_tool_is_refused_at_once():
-    def spread(*words): ...
-
-    def yields():
-        yield
+    def spread(word, /): ...
 
     def opaque(lock: threading.Thread): ...
 
@@ -198,7 +202,6 @@ def test_a_function_that_cannot_be_a_tool_is_refused_at_once():
     twin = tool(lambda: 1, name="a"), tool(lambda: 2, name="a")
     for tools, cause in [
         ([spread], "by name"),
-        ([yields], "yields"),
         ([opaque], "opaque"),
         ([misspelt], "Nope"),
         ([lambda: 1], "name="),
