@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, NoReturn, Self
 
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from agent_fsm.agents.hooks import Hooks, as_hooks
 from agent_fsm.agents.memory import Memory, Summary
@@ -73,7 +73,7 @@ class Agent(Generic[Output]):
     """Earlier names, whose conversations are this agent's too. An unnamed agent's name is ""."""
     instructions: Instructions = ""
     tools: Sequence[Callable[..., Any] | ToolSource] = ()
-    output_type: type[Output] | None = None
+    output_type: TypeForm[Output] = None  # type: ignore[assignment]
     """A pydantic model that answers must fit, which makes `reply.output` one."""
     workflow: Workflow | None = None
     deps: Any = field(default=None, repr=False)

@@ -52,10 +52,10 @@ def _render_builtin(value: object, limit: int | None) -> Rendered | None:
 async def _render_any(value: object, limit: int | None, *, on_loop: bool) -> Rendered:
     reader = Reader(MAX_LAZY_CHARS if limit is None else limit, on_loop=on_loop)
     items = value if isinstance(value, list | tuple) and not hasattr(value, "_fields") else [value]
-    if any(isinstance(item, File) for item in items):
+    if any(isinstance(item, Image | File) for item in items):
         lines = []
         for item in items:
-            if isinstance(item, File):
+            if isinstance(item, Image | File):
                 reader.content.append(item)
             else:
                 lines.append(await _text(reader, item))

@@ -9,7 +9,7 @@ from typing import Any
 import anyio.from_thread
 from pydantic_core import to_json
 
-from agent_fsm.agents.content import File
+from agent_fsm.agents.content import File, Image
 from agent_fsm.agents.objects import HIDDEN, SECRET_NAME, Record, simplify
 from agent_fsm.core.messages import well_formed
 
@@ -22,7 +22,7 @@ class Reader:
     """Reads one result. An exception from a lazy value's own code is left to escape."""
 
     def __init__(self, chars: int, *, on_loop: bool) -> None:
-        self.content: list[File] = []
+        self.content: list[Image | File] = []
         self.refused: dict[str, None] = {}
         """The names of the types that can't be sent, in order."""
         self.stopped_early = False
@@ -36,7 +36,7 @@ class Reader:
             value = well_formed(value) if type(value) is str else value
             self._chars_left -= len(to_json(value))
             return value
-        if isinstance(value, File):
+        if isinstance(value, Image | File):
             self.content.append(value)
             return await self.read(f"[{type(value).__name__}: attachment {len(self.content)}]")
         if id(value) in self._parents:

@@ -64,6 +64,8 @@ async def gather(files: Iterable[Attachment], source: str) -> Contents:
     """Read each distinct content once, from wherever it is now."""
     contents: Contents = {}
     for file in files:
+        if file.data is None and not file.is_stored:
+            raise StoreError(f"The bytes of {file.name or file.hash} did not come with it.")
         if file.hash not in contents:
             contents[file.hash] = await file.read()
         check(file, contents[file.hash], source)

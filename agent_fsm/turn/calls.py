@@ -132,7 +132,7 @@ async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> ToolResul
         finish.approvals = report.approvals
         return None
     finish.result = _result(item, report)
-    finish.has_succeeded = not report.is_error
+    finish.has_succeeded = report.has_returned
     finish.seconds = round(run.session.clock.now() - started, 4)
     finish.usage = report.usage
     if run.hooks("after_tool"):

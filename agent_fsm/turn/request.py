@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from agent_fsm.agents.memory import clip
-from agent_fsm.agents.roles import output_instructions
+from agent_fsm.agents.roles import output_instructions, output_schema
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments, well_formed
 from agent_fsm.core.workflow.position import Position
@@ -25,9 +25,8 @@ async def build_request(run: Run, messages: Sequence[Message]) -> Request:
     if role.output:
         instructions.append(output_instructions(role.output))
     text = well_formed("\n\n".join(filter(None, instructions)))
-    output = role.output.schema if role.output else None
     settings = _settings(run, tools) if role.settings.tool_choice else role.settings
-    request = Request(text, messages, tools, output, settings)
+    request = Request(text, messages, tools, output_schema(role.output), settings)
     if run.hooks("before_model"):
         request = await apply_hooks(run, "before_model", replace(request, messages=tuple(messages)))
         run.withdrawn_tools = {each.name for each in tools} - {each.name for each in request.tools}

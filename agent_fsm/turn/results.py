@@ -23,6 +23,8 @@ class Report:
     content: Sequence[Image | File] = ()
     usage: Usage | None = None
     approvals: tuple[Approval, ...] = ()
+    has_returned: bool = False
+    """The tool returned, even if its value can't be sent. Its writes to the workflow's data count."""
 
 
 async def report_of(
@@ -40,4 +42,6 @@ async def report_of(
         return Report(clip(str(error), limit), is_error=True)
     except Exception as error:
         return Report(str(user_code.blame(f"The tool '{call.name}'", error)), is_error=True)
-    return value if isinstance(value, Report) else Report(value.text, value.is_error, value.content)
+    if isinstance(value, Report):
+        return value
+    return Report(value.text, value.is_error, value.content, has_returned=True)

@@ -7,6 +7,7 @@ from functools import partial
 from pydantic_core import ValidationError, to_json, to_jsonable_python
 
 from agent_fsm.agents.hooks import Deny
+from agent_fsm.agents.repairs import repair
 from agent_fsm.agents.roles import Toolset
 from agent_fsm.core import decisions, lifecycle
 from agent_fsm.core import events as ev
@@ -58,7 +59,7 @@ async def run_tools(run: Run, calls: Sequence[Call]) -> None:
     if requests:
         await run.commit(partial(_pause, run, requests))
     elif triggers:
-        verdicts = [await before_tool(run, call) for call in triggers]
+        verdicts = [await before_tool(run, _repaired_move(run, call)) for call in triggers]
         await run.begin(partial(_move, run, triggers, verdicts))
 
 
@@ -67,6 +68,13 @@ def _is_trigger(run: Run, name: str) -> bool:
     if workflow is None or run.turn.overrides.tools is False:
         return False
     return name in workflow.model_triggers and name not in run.withdrawn_tools
+
+
+def _repaired_move(run: Run, call: ToolCall) -> ToolCall:
+    for offer in run.role.offers.values():
+        if offer.name == call.name:
+            return replace(call, arguments=repair(call.arguments, offer.json_schema))
+    return call
 
 
 async def _vet(
@@ -91,17 +99,17 @@ async def _vet(
     if isinstance(cleared, ToolResult) or state.is_running:  # A resumed call has had the rest.
         return cleared
     if run.hooks("before_tool"):
-        verdict = await before_tool(run, call)
+        verdict = await before_tool(run, cleared.call)
         if isinstance(verdict, Deny):
             return decisions.refusal(call, f"Not run: {verdict.reason}")
-        cleared = cleared if verdict is call else _parse(run, tools, verdict, note)
+        cleared = cleared if verdict is cleared.call else _parse(run, tools, verdict, note)
         if isinstance(cleared, ToolResult):
             return cleared
     if decision and decision.arguments is None and cleared.call != approved:
         return decisions.refusal(call, "Not run: a hook changed the call after its approval.")
     rule = cleared.tool.needs_approval if decision is None else False
     if await run.call("needs_approval", rule, cleared.arguments) if callable(rule) else rule:
-        changed = None if cleared.call is call else cleared.call
+        changed = None if cleared.call == call else cleared.call
         return ev.ApprovalRequested(_approval(cleared), call.id, changed, message_id=run.turn.id)
     return cleared
 
@@ -117,6 +125,8 @@ def _parse(run: Run, tools: Toolset, call: ToolCall, note: str) -> Cleared | Too
     if call.arguments.lstrip().startswith("["):
         return decisions.refusal(call, f"{invalid} They must be an object, not a list.")
     try:
+        if tool.needs_approval or run.hooks("before_tool"):  # They must see what will run.
+            call = replace(call, arguments=tool.signature.repair(call.arguments))
         cleared = Cleared(call, tool, tool.signature.parse(call.arguments), note)
         if tool.needs_approval:
             _approval(cleared)  # One that could not be stored is refused now.

@@ -184,7 +184,7 @@ async def test_events_can_be_encoded_without_their_bytes():
     assert not any(b'"data"' in line for line in lines)
     read = codec.decode(lines, "A stream")
     assert read == list(journal())
-    with pytest.raises(errors.StoreError, match="did not come with it"):
+    with pytest.raises(LookupError, match="did not come with it"):
         await bytes_of(read)
 
 

@@ -42,7 +42,7 @@ class State:
     run: Callable[[Any], Any] | None = None
     """Code in place of the model, run on entry and for each message. Text that it returns is the answer."""
     model: Any = None
-    output_type: type | None = None
+    output_type: Any = None
     """The type of answers here. Code in this or a later state finds the answer at `context.output`."""
     agent: Any = None
     """Another Agent that takes over here, with its model, instructions, tools and output type."""
