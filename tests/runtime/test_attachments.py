@@ -121,7 +121,7 @@ LOOK = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{
     ("model", "replies"),
     [
         (OpenAIChat, [tool_calls(("look", "{}")), answer("Seen.")]),
-        (OpenAIResponses, [stream(done(LOOK), ending()), stream(said("Seen."), ending())]),
+        (OpenAIResponses, [stream(done(LOOK), ending()), stream(done(said("Seen.")), ending())]),
     ],
     ids=["chat", "responses"],
 )
