@@ -1,6 +1,8 @@
 """agent_fsm on its default settings, behind the interface that the framework comparison drives."""
 
-from agent_fsm import Agent, AgentHost, OpenAIChat, SQLiteStore, TextDelta
+from pydantic import BaseModel
+
+from agent_fsm import Agent, AgentHost, OpenAIChat, SQLiteStore, State, TextDelta, Transition, Workflow
 
 
 async def connect(base_url, tools, database):
@@ -16,3 +18,34 @@ async def connect(base_url, tools, database):
         return events.reply.text
 
     return converse
+
+
+async def cycle(base_url, database):
+    class Counter(BaseModel):
+        count: int = 0
+        goal: int = 0
+
+    async def begin(context):
+        context.data.goal = context.metadata["goal"]
+
+    async def add(context):
+        context.data.count += 1
+
+    def reached(data):
+        return data.count == data.goal
+
+    states = [State("Start", run=begin), *(State(name, run=add) for name in "ABC"), State("Done", final=True)]
+    moves = [Transition("begin", "Start", "A", by="auto")]
+    for name, following in zip("ABC", "BCA", strict=True):
+        moves.append(Transition("stop", name, "Done", by="auto", guard=reached))
+        moves.append(Transition("next", name, following, by="auto"))
+    workflow = Workflow(states, moves, data=Counter, max_laps=None)
+    agent = Agent(OpenAIChat("scripted", base_url=base_url, api_key="none"), workflow=workflow)
+    host = AgentHost(agent, store=SQLiteStore(database) if database else None)
+
+    async def run(conversation_id, goal):
+        machine = await host.open(conversation_id)
+        await machine.process_message("Count.", metadata={"goal": goal})
+        return machine.workflow_data.count
+
+    return run
