@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from agent_fsm import (
     Agent,
     AssistantMessage,
+    Cancel,
     Context,
     Hooks,
     ModelError,
@@ -49,6 +50,9 @@ def rich_agent(effects, *, first_time=False, renamed=False):
             loop.call_soon_threadsafe(reached.set)
             release.wait(20)
 
+    def screen(_, request):
+        return Cancel("No.") if request.messages[-1].text == "screened" else None
+
     def decide(request):
         last = request.messages[-1]
         if last.role == "tool":
@@ -88,7 +92,7 @@ def rich_agent(effects, *, first_time=False, renamed=False):
         ScriptedModel([decide], repeat=True),
         tools=[*tools, stuck, expert],
         workflow=workflow,
-        hooks=Hooks(turn_start=lambda *_: None),
+        hooks=Hooks(turn_start=lambda *_: None, before_model=screen),
         retry=RetryPolicy(first_wait=0),
         memory=Summary(after_tokens=0, keep_turns=3, model=writer),
     )
@@ -111,6 +115,7 @@ async def play(host_for, effects):
         await machine.submit("tools", metadata={"sender": "ada", "none": None}, tool_concurrency=2)
         await machine.submit("busy", images=["https://example.com/a.png", b"GIF89a"])
         await machine.submit("refuse")
+        await machine.submit("screened")
         await (await machine.submit("withdrawn")).cancel()
         await machine.submit("long")
         first, second = (await machine.process_message("approve")).pending_approvals

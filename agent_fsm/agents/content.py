@@ -28,6 +28,7 @@ _IMAGE_TYPES = {
 }
 # Text has none of these. Logs do have bells, backspaces and escapes.
 _BINARY = re.compile(r"[\0-\x06]")
+_DOCUMENT_URL = re.compile(r"[^?#]*\.(pdf|txt|md|csv|json|docx?|xlsx?)([?#]|$)", re.IGNORECASE)
 
 
 class _Read(NamedTuple):
@@ -79,11 +80,11 @@ class File(_Content):
 
 
 def as_content(item: Image | File | Source, name: str = "") -> Image | File:
-    """A source is taken for an image or a file by what is in it. An http URL is an image."""
+    """A source is taken for an image or a file by what is in it. An http URL must be an image's."""
     if isinstance(item, Image | File):
         return item
     if _is_web_url(item):
-        return Image(item)
+        return File(item) if _DOCUMENT_URL.match(item) else Image(item)
     read = _read(item, "file", MAX_FILE_BYTES, name)
     # The constructors would read the source again.
     content = object.__new__(Image) if _image_type(read.data) else object.__new__(File)

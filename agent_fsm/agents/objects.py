@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 
 HIDDEN = "[hidden]"
 SECRET_NAME = re.compile(
-    r"passw(or)?d|passphrase|secret|credential|authorization|cookie"
+    r"passw(or)?d|passphrase|secret(?!ar)|credential|authorization|cookie"
     r"|token$|(api|access|private).?key|(^|_)(auth|dsn|pwd)$",
     re.IGNORECASE,
 )
@@ -131,7 +131,7 @@ def _table(value: Any) -> Any:
         return _labelled(value.index, value.columns, value.itertuples(name=None))
     if _offers(value, "items", "index", "dtype"):  # pandas.Series
         if _is_positional(value.index):
-            return iter(value)
+            return map(_cell, value)
         return _labelled(
             value.index, ["value" if value.name is None else value.name], value.items()
         )
@@ -170,11 +170,14 @@ def _labelled(index: Any, columns: Iterable[Any], rows: Iterable[Any]) -> Iterat
 def _records(names: Sequence[Any], rows: Iterable[Any]) -> Iterator[Any]:
     for row in rows:
         if type(row) is tuple:
-            # In a table, NaN marks an empty cell.
-            cells = (None if isinstance(cell, float) and cell != cell else cell for cell in row)
-            yield Record(zip(names, cells, strict=True))
+            yield Record(zip(names, map(_cell, row), strict=True))
         else:
             yield row
+
+
+def _cell(value: Any) -> Any:
+    """In a table, NaN marks an empty cell."""
+    return None if isinstance(value, float) and value != value else value
 
 
 def _row(value: Any) -> Any:

@@ -21,6 +21,7 @@ _TYPE_NAMES: dict[type, set[str]] = {
 }
 _THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 _FENCED = re.compile(r"```(?:json|[A-Za-z]+(?=\s+[^\s`]))?(.*?)```", re.DOTALL)
+_LINE_END = re.compile(r"\.?[ \t\r]*(\n|```|\Z)")
 _OPENING = re.compile(r"""\{\s*(["'}]|\w+\s*:)|\[\s*["\[\]{]|(?P<maybe>\[\s*[-\dtfn])""")
 
 
@@ -123,6 +124,14 @@ def _containers(text: str, *, takes_lists: bool) -> list[str] | None:
             end = opening.end()
             continue
         is_footnote = isinstance(value, list) and opening["maybe"] and not takes_lists
-        if not is_footnote:
+        is_object = isinstance(value, dict) and bool(value)
+        if is_object or (not is_footnote and _stands_apart(text, opening.start(), end)):
             found.append(text[opening.start() : end])
     return found
+
+
+def _stands_apart(text: str, start: int, end: int) -> bool:
+    """Prose has brackets of its own, as in "see [1]" or "- [ ] do", so such a value must not be in a sentence."""
+    before = text[max(start - 20, 0) : start].rstrip(" \t")
+    opens = not before or before.endswith(("\n", ":", "```", "```json"))
+    return opens and _LINE_END.match(text, end) is not None

@@ -87,7 +87,7 @@ def read_signature(
 
 
 def _is_passed_by_name(parameter: inspect.Parameter) -> bool:
-    if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
+    if parameter.kind is parameter.POSITIONAL_ONLY:
         raise TypeError(f"a model passes arguments by name, which '{parameter}' does not allow")
     return parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
 

@@ -4,70 +4,20 @@ The class and field names are the stored format: see `stores/codec.py` before ch
 """
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolCall, ToolResult, Usage
 from agent_fsm.core.patches import Patch
+from agent_fsm.core.values import Approval as Approval
+from agent_fsm.core.values import Assignment as Assignment
+from agent_fsm.core.values import MoveRequest as MoveRequest
+from agent_fsm.core.values import Overrides as Overrides
+from agent_fsm.core.values import Status as Status
 
 WhenBusy: TypeAlias = Literal["queue", "steer", "interrupt", "reject"]
 Action: TypeAlias = Literal["on_exit", "on_enter", "run"]
-
-
-class Status(StrEnum):
-    """How a message ended or, for PAUSED, that it has not ended yet."""
-
-    ANSWERED = "answered"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    PAUSED = "paused"
-
-
-@dataclass(frozen=True, slots=True)
-class Overrides:
-    """The agent's settings that one message replaces."""
-
-    instructions: str | None = None
-    tools: bool | None = None
-    max_steps: int | None = None
-    tool_concurrency: int | None = None
-    redo: bool | None = None
-    """Run an action again although its outcome is unknown."""
-    model: str | None = None
-    """A model that was given by name. One that was given as an object stays with the `holder`."""
-    output_type: str | None = None
-    """The name of the message's output type, which itself stays with the `holder`."""
-    settings: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class MoveRequest:
-    """A request for a workflow move, from the application or from a deadline."""
-
-    trigger: str
-    payload: dict[str, Any] | None = None
-    visit: int | None = None
-    """For a deadline, the visit to a state that set it. It lapses with that visit."""
-
-
-@dataclass(frozen=True, slots=True)
-class Approval:
-    """A tool call that waits for a person's decision."""
-
-    id: str
-    name: str
-    arguments: dict[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Assignment:
-    """Which agent a conversation belongs to."""
-
-    name: str
-    swapped: bool = False
-    """The application set `machine.agent`, so the host's agent of that name is not the one that was running."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -197,6 +147,11 @@ class TurnResumed(Event):
 @dataclass(frozen=True, slots=True)
 class MessageChecked(Event):
     """The `turn_start` hooks passed the turn's message."""
+
+
+@dataclass(frozen=True, slots=True)
+class RequestStopped(Event):
+    """A `before_model` hook did not pass a request, so all that the turn added since the last reply is withheld."""
 
 
 @dataclass(frozen=True, slots=True)

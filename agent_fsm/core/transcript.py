@@ -43,6 +43,13 @@ class Transcript:
         self.messages[index] = replace(self.messages[index], withheld=True)
         self.has_withheld = True
 
+    def withhold_unanswered(self, start: int) -> None:
+        """Withhold the messages after the last reply, but none before `start`."""
+        for index in reversed(range(start, len(self.messages))):
+            if self.messages[index].role == "assistant":
+                return
+            self.withhold(index)
+
     def shown(self, index: int) -> Sequence[Message]:
         """An exchange as a model may see it, without what a hook or a filter did not pass."""
         messages = self.exchange(index)

@@ -249,6 +249,8 @@ class Turn:
                 )
             case ev.MessageChecked():
                 self.check = Check.PASSED
+            case ev.RequestStopped():
+                transcript.withhold_unanswered(self.start)
             case ev.TurnResumed():
                 self._resumed(event)
             case ev.ApprovalDecided():

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.content import File, Image, split
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Cancel, Deny
 from agent_fsm.agents.overrides import LiveOptions
@@ -86,7 +87,8 @@ def _text(value: object, field: str) -> str:
 
 def _items(values: Any, kind: Any, field: str) -> tuple[Any, ...]:
     is_list = isinstance(values, list | tuple) and all(isinstance(each, kind) for each in values)
-    _require(is_list, f"has something else than a list of the right type as its {field}")
+    names = " or ".join(each.__name__ for each in get_args(kind) or [kind])
+    _require(is_list, f"has something other than a list of {names} as its {field}")
     return tuple(values)
 
 
@@ -120,9 +122,11 @@ def _call(new: ToolCall, old: ToolCall) -> ToolCall:
 def _result(new: ToolResult, old: ToolResult) -> ToolResult:
     _require(new.call_id == old.call_id, "is for another call")
     images = tuple(map(well_formed, _items(new.images, str, "images")))
-    files = _items(new.files, Attachment, "files")
+    given = _items(new.files, Attachment | Image | File, "files")
+    urls, added = split(each for each in given if not isinstance(each, Attachment))
+    files = (*(each for each in given if isinstance(each, Attachment)), *added)
     text = _text(new.text, "text")
-    return ToolResult(old.call_id, old.name, text, bool(new.is_error), images, files)
+    return ToolResult(old.call_id, old.name, text, bool(new.is_error), images + urls, files)
 
 
 _CHECKS: dict[type, Callable[[Any, Any], Any]] = {

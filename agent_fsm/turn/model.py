@@ -16,6 +16,7 @@ from agent_fsm.core.errors import (
     LimitError,
     ModelError,
     OutputError,
+    RefusalError,
 )
 from agent_fsm.core.messages import AssistantMessage, ToolCall, well_formed
 from agent_fsm.core.workflow.data import describe
@@ -111,13 +112,19 @@ async def call_model(run: Run) -> None:
             completion = await tracing.tracer.model(run, model, request, call)
     except ModelError as error:
         if attempt.is_held:
-            error.partial_text = ""
+            _drop_models_words(error)
         _record_failure(run, attempt, error, first_shown)
     except BaseException:
         attempt.record_interrupted()
         raise
     else:
         await _record_reply(run, attempt, request, completion)
+
+
+def _drop_models_words(error: ModelError) -> None:
+    error.partial_text = ""
+    if isinstance(error, RefusalError):
+        error.args = ("The model refused.",)
 
 
 def check_budgets(run: Run) -> None:

@@ -7,10 +7,12 @@ from dataclasses import replace
 from agent_fsm.agents.memory import clip
 from agent_fsm.agents.roles import output_instructions, output_schema
 from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.events import RequestStopped
 from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments, well_formed
 from agent_fsm.core.workflow.position import Position
 from agent_fsm.models.base import ModelSettings, Request, Schema
 from agent_fsm.turn.hooks import apply_hooks
+from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.run import Run
 from agent_fsm.turn.tools import offered_tools
 
@@ -26,18 +28,23 @@ async def build_request(run: Run, messages: Sequence[Message]) -> Request:
         instructions.append(output_instructions(role.output))
     text = well_formed("\n\n".join(filter(None, instructions)))
     settings = _settings(run, tools) if role.settings.tool_choice else role.settings
+    if run.conversation.transcript.has_files:
+        messages = await _with_content(run, messages)
     request = Request(text, messages, tools, output_schema(role.output), settings)
-    if run.hooks("before_model"):
-        request = await apply_hooks(run, "before_model", replace(request, messages=tuple(messages)))
-        run.withdrawn_tools = {each.name for each in tools} - {each.name for each in request.tools}
-    if run.conversation.transcript.has_files or request.messages is not messages:
-        with run.interruptible():
-            loaded = [
-                await _load(run, each) if has_attachments(each) else each
-                for each in request.messages
-            ]
-        request = replace(request, messages=loaded)
-    return request
+    return await _checked(run, request) if run.hooks("before_model") else request
+
+
+async def _checked(run: Run, request: Request) -> Request:
+    given = replace(request, messages=tuple(request.messages))
+    try:
+        passed = await apply_hooks(run, "before_model", given)
+    except (Exception, Interrupted):
+        run.record(RequestStopped(message_id=run.turn.id))
+        raise
+    run.withdrawn_tools = {each.name for each in given.tools} - {each.name for each in passed.tools}
+    if passed.messages is given.messages:
+        return passed
+    return replace(passed, messages=await _with_content(run, passed.messages))
 
 
 async def _instructions(run: Run) -> list[str]:
@@ -76,6 +83,11 @@ def _settings(run: Run, tools: Sequence[Schema]) -> ModelSettings:
     raise ConfigurationError(
         f"tool_choice is {choice!r}, which names no tool. Tools: {', '.join(offered)}."
     )
+
+
+async def _with_content(run: Run, messages: Sequence[Message]) -> list[Message]:
+    with run.interruptible():
+        return [await _load(run, each) if has_attachments(each) else each for each in messages]
 
 
 async def _load(run: Run, message: UserMessage | ToolResult) -> Message:

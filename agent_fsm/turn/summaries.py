@@ -1,14 +1,16 @@
 """The rolling summary."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from agent_fsm.agents.memory import Summary, clip, estimate_tokens, recall
 from agent_fsm.core import events as ev
-from agent_fsm.core.errors import Failure, ModelError
+from agent_fsm.core.errors import CallbackError, Failure, ModelError, TurnCancelledError
 from agent_fsm.core.messages import Message, UserMessage, has_attachments, well_formed
 from agent_fsm.models.base import Model, Request
 from agent_fsm.models.providers import resolve_model
 from agent_fsm.turn import tracing
+from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.run import Run
 
 _INSTRUCTIONS = (
@@ -46,9 +48,10 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
         size += sum(map(len, exchange))
         upto += 1
     writer = resolve_model(policy.model) if policy.model else model
-    request = Request(_INSTRUCTIONS, [UserMessage("\n\n".join(lines))])
+    request = Request(_INSTRUCTIONS, (UserMessage("\n\n".join(lines)),))
     event: ev.Event
     try:
+        request = await _checked(run, request)
         with run.interruptible():
             completion = await tracing.tracer.model(
                 run, writer, request, writer.complete(request, _NoSink())
@@ -58,10 +61,18 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
         event = ev.HistorySummarised(
             well_formed(text), upto, completion.usage, message_id=run.turn.id
         )
-    except ModelError as error:
+    except (ModelError, CallbackError, TurnCancelledError) as error:
         event = ev.SummaryFailed(Failure.of(error), message_id=run.turn.id)
     run.record(event)
     await run.save()
+
+
+async def _checked(run: Run, request: Request) -> Request:
+    """The request as the `before_model` hooks leave it. It still has to ask for a summary."""
+    passed = await apply_hooks(run, "before_model", request)
+    if _INSTRUCTIONS in passed.instructions:
+        return passed
+    return replace(passed, instructions=f"{passed.instructions}\n\n{_INSTRUCTIONS}")
 
 
 def _lines(messages: Iterable[Message]) -> Iterator[str]:

@@ -98,6 +98,8 @@ async def _vet(
     cleared = _parse(run, tools, call, note)
     if isinstance(cleared, ToolResult) or state.is_running:  # A resumed call has had the rest.
         return cleared
+    if decision and decision.arguments is not None:
+        approved = cleared.call
     if run.hooks("before_tool"):
         verdict = await before_tool(run, cleared.call)
         if isinstance(verdict, Deny):
@@ -105,13 +107,20 @@ async def _vet(
         cleared = cleared if verdict is cleared.call else _parse(run, tools, verdict, note)
         if isinstance(cleared, ToolResult):
             return cleared
-    if decision and decision.arguments is None and cleared.call != approved:
+    if decision and not _is_same(cleared.call, approved):
         return decisions.refusal(call, "Not run: a hook changed the call after its approval.")
     rule = cleared.tool.needs_approval if decision is None else False
     if await run.call("needs_approval", rule, cleared.arguments) if callable(rule) else rule:
         changed = None if cleared.call == call else cleared.call
         return ev.ApprovalRequested(_approval(cleared), call.id, changed, message_id=run.turn.id)
     return cleared
+
+
+def _is_same(one: ToolCall, other: ToolCall) -> bool:
+    """A hook may write the same arguments with other spacing."""
+    if one == other or one.name != other.name:
+        return one == other
+    return bool(read_back(one.arguments.encode()) == read_back(other.arguments.encode()))
 
 
 def _parse(run: Run, tools: Toolset, call: ToolCall, note: str) -> Cleared | ToolResult:

@@ -106,6 +106,24 @@ def test_an_answer_with_no_one_value_is_refused(answer):
         output_shape(Spot).parse_answer(answer)
 
 
+@pytest.mark.parametrize(
+    ("kind", "answer"),
+    [
+        (list[int], "I found no ids, see footnote [1]."),
+        (list[str], "I can't yet:\n- [ ] get access"),
+        (dict[str, int], "The lookup returned {} so I don't know."),
+    ],
+)
+def test_the_brackets_of_prose_are_not_an_answer(kind, answer):
+    with pytest.raises(ValidationError):
+        output_shape(kind).parse_answer(answer)
+
+
+@pytest.mark.parametrize("answer", ["The ids: [1].", "Here:\n[1]\nAnything else?", "See [2]:\n```json\n[1]\n```"])
+def test_a_list_that_stands_apart_is_an_answer(answer):
+    assert output_shape(list[int]).parse_answer(answer) == [1]
+
+
 def test_a_choice_may_come_without_quotes():
     assert output_shape(Mood).parse_answer("good\n") is Mood.GOOD
 

@@ -20,6 +20,7 @@ from agent_fsm import (
     OpenAIChat,
     OpenAIResponses,
     SQLiteStore,
+    errors,
     tool,
 )
 from agent_fsm.testing import call
@@ -133,3 +134,8 @@ async def test_a_tools_screenshot_reaches_a_server_in_each_wire_format_and_after
             async with AgentHost(agent, store=SQLiteStore(tmp_path / "db")) as host:
                 assert (await (await host.open("c")).process_message(text)).text == "Seen."
     assert [json.dumps(request.json).count(url(PNG)) for request in server.requests] == [0, 1, 1]
+
+
+async def test_the_url_of_a_document_is_not_taken_for_an_image():
+    with pytest.raises(errors.InputError, match="Download it"):
+        await machine_for("ok").process_message("Read.", files=["https://example.com/terms.PDF?v=2"])

@@ -144,7 +144,8 @@ class Interleavings(RuleBasedStateMachine):
             data=Data,
         )
         model = ScriptedModel([lambda _: BEHAVIOURS[self.plan.popleft() if self.plan else "answer"]()], repeat=True)
-        hooks = Hooks(turn_start=check, after_model=check, after_tool=redact) if self.is_guarded else ()
+        guards = Hooks(turn_start=check, before_model=lambda *_: ticks(2), after_model=check, after_tool=redact)
+        hooks = guards if self.is_guarded else ()
         tools = [work, count, screenshot, tool(work, name="risky", needs_approval=True)]
         child = Agent(
             model, tools=tools, hooks=hooks, tool_concurrency=concurrency, retry=RetryPolicy(attempts=2, first_wait=0)
@@ -296,6 +297,7 @@ class Interleavings(RuleBasedStateMachine):
             assert seen == (stored if machine in self.machines else stored[: len(seen)])  # A crash ends it early.
         sent = [message for request in self.agent.model.requests for message in request.messages]
         assert not (self.is_guarded and any(SECRET in message.text for message in sent))
+        assert all(request.messages for request in self.agent.model.requests)
         assert not any(message.files for message in sent if message.role != "assistant")  # Each became a URL.
         if conversation.visit:
             check_writes(journal, Data(**conversation.data))

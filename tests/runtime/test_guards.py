@@ -15,6 +15,7 @@ from agent_fsm import (
     AgentHost,
     Cancel,
     ChatAgentStateMachine,
+    File,
     Hooks,
     State,
     Summary,
@@ -87,6 +88,58 @@ async def test_what_a_hook_did_not_pass_reaches_no_model_even_after_a_restart(st
     assert_sound(await store.read("c"))
 
 
+@pytest.mark.parametrize("how", ["cancels", "raises", "is cancelled"])
+@pytest.mark.parametrize("source", ["message", "result"])
+async def test_what_was_new_in_a_request_that_a_hook_stopped_is_withheld(source, how):
+    gate = Gate()
+    guard = failing(how, gate)
+    hooks = Hooks(before_model=lambda context, request: guard(context, request.messages[-1]))
+    replies = ["ok", call("look"), "ok"] if source == "result" else ["ok", "ok"]
+    machine = machine_for(*replies, tools=[tool(lambda: CARD, name="look")], hooks=hooks)
+    await machine.process_message("first")
+    ticket = await machine.submit(CARD if source == "message" else "go")
+    if how == "is cancelled":
+        await gate.reached.wait()
+        await machine.cancel()
+    with pytest.raises(AgentError):
+        await ticket
+    await machine.process_message("next")
+    kept = ["go", "", "The tool ran, but its result was withheld."] if source == "result" else []
+    assert texts(requests(machine)[-1].messages) == ["first", "ok", *kept, "next"]
+    assert_sound(await journal(machine))
+
+
+async def test_before_model_gets_the_text_of_files_and_the_request_for_a_summary():
+    def scrub(context, request):
+        return replace(request, instructions="Mine.", messages=[hide(context, each) for each in request.messages])
+
+    memory = Summary(after_tokens=0, keep_turns=0)
+    machine = machine_for("ok", repeat=True, hooks=Hooks(before_model=scrub), memory=memory)
+    await machine.process_message(CARD, files=[File(CARD.encode())])
+    await machine.process_message("next")
+    first, summary, _ = requests(machine)
+    assert first.messages[0].text.count("****") == 2 and CARD not in shown(machine.agent.model)
+    assert summary.instructions.startswith("Mine.\n\nSummarise")
+
+
+async def test_a_hook_that_stops_a_summary_does_not_stop_the_turn():
+    hooks = Hooks(before_model=lambda _, request: Cancel("No.") if "Summarise" in request.instructions else None)
+    machine = machine_for("one", "two", hooks=hooks, memory=Summary(after_tokens=0, keep_turns=0))
+    assert [(await machine.process_message(text)).text for text in "ab"] == ["one", "two"]
+    assert len(await journal(machine, events.SummaryFailed)) == 1
+
+
+async def test_a_hook_may_replace_a_results_file():
+    async def scrub(_, result):
+        data = await result.files[0].read()
+        return replace(result, files=[File(data.replace(CARD.encode(), b"****"))])
+
+    look = tool(lambda: File(CARD.encode()), name="look")
+    machine = machine_for(call("look"), "ok", tools=[look], hooks=Hooks(after_tool=scrub))
+    (result,) = (await machine.process_message("go")).tool_results
+    assert await result.files[0].read() == b"****" and CARD not in shown(machine.agent.model)
+
+
 async def test_no_fault_at_any_point_lets_anything_past_the_hooks():
     async def check(_, text):
         await asyncio.sleep(0)
@@ -145,10 +198,11 @@ async def test_replacements_are_chained_and_are_what_is_sent_run_stored_and_publ
     assert json.loads((await journal(machine, events.ToolStarted))[0].arguments) == {"account": "ada"}
 
 
-@pytest.mark.parametrize("ending", ["stopped", "truncated", "cancelled"])
+@pytest.mark.parametrize("ending", ["stopped", "truncated", "refused", "cancelled"])
 async def test_nothing_of_a_held_answer_is_streamed_or_stored_unless_it_passes(ending):
     gate = Gate()
-    last = {"stopped": "", "truncated": errors.TruncatedError("Long.", partial_text=CARD), "cancelled": gate}[ending]
+    failures = {"truncated": errors.TruncatedError("Long.", partial_text=CARD), "refused": errors.RefusalError(CARD)}
+    last = {"stopped": "", "cancelled": gate, **failures}[ending]
     machine = machine_for([CARD, last], hooks=Hooks(after_model=lambda *_: Cancel("No."), hold_answer=True))
     watching, ticket = machine.subscribe(deltas=True), await machine.submit("go")
     if ending == "cancelled":
@@ -225,6 +279,34 @@ async def test_a_changed_call_runs_only_as_it_was_approved(store, later, expecte
     async with AgentHost(agent.replace(hooks=hooks), store=store) as host:
         await (await host.open("c")).approve(request.id)
     assert (request.arguments, paid) == ({"amount": 100}, expected)
+
+
+@pytest.mark.parametrize(("edit", "expected"), [(80, [80]), (500, [])])
+async def test_an_edited_call_runs_as_it_was_edited_or_not_at_all(edit, expected):
+    paid = []
+
+    def cap(_, call):
+        return replace(call, arguments=json.dumps({"amount": min(json.loads(call.arguments)["amount"], 100)}))
+
+    pay = tool(lambda amount: paid.append(amount), name="pay", needs_approval=True)
+    machine = machine_for(call("pay", amount=900), "ok", tools=[pay], hooks=Hooks(before_tool=cap))
+    (request,) = (await machine.process_message("go")).pending_approvals
+    await machine.approve(request.id, arguments={"amount": edit})
+    assert paid == expected
+
+
+async def test_hooks_and_approvers_see_a_call_as_it_is_corrected():
+    seen, paid = [], []
+
+    @tool(needs_approval=True)
+    def pay(amounts: list[int]):
+        paid.extend(amounts)
+
+    hooks = Hooks(before_tool=lambda _, call: seen.append(json.loads(call.arguments)))
+    machine = machine_for(call("pay", amounts="[1, 2]"), "ok", tools=[pay], hooks=hooks)
+    (request,) = (await machine.process_message("go")).pending_approvals
+    await machine.approve(request.id)
+    assert [request.arguments, *seen] == [{"amounts": [1, 2]}] * 3 and paid == [1, 2]
 
 
 async def test_a_changed_call_that_is_resumed_keeps_its_change(store):

@@ -38,7 +38,7 @@ async def test_a_file_and_an_export_in_each_released_format_open_whole(version, 
     await Archive(imported).import_file(FORMATS / f"{version}.jsonl")
     assert encoded(await imported.read("rich"))[:-1] == encoded(journal)
     conversation = assert_sound(journal)
-    asked = [message.text for message in conversation.transcript.messages if message.role == "user"]
+    asked = [each.text for each in conversation.transcript.messages if each.role == "user" and not each.withheld]
     assert asked == [
         "Hello",
         "tools",

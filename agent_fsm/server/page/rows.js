@@ -37,6 +37,7 @@ const ROWS = {
     const title = head("User", withheld(session.withheld.includes(e.message_id)), about);
     return ["user", title, text(e.text), attachments(e, session)];
   },
+  RequestStopped: () => ["note", h("div.head", "A hook stopped the request, so what was new in it is withheld")],
   MessageChecked: () => ["note minor", h("div.head", "The hooks passed the message")],
   ModelResponded({ message, model, seconds, usage }) {
     const about = facts(model, duration(seconds), tokens(usage));
