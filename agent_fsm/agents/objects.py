@@ -95,9 +95,8 @@ def _declared(value: Any) -> Any:
         dump = value.__pydantic_serializer__.to_python
         data = dump(value, by_alias=True, warnings=False)
         if not _holds_iterator(data):
-            with suppress(
-                ValueError, TypeError
-            ):  # Some of a model's serializers apply only to JSON.
+            # Some of a model's serializers apply only to JSON.
+            with suppress(ValueError, TypeError):
                 return dump(value, mode="json", by_alias=True, warnings=False)
         return data
     if _offers(value, "__mapper__"):  # SQLAlchemy. Relationships are sent only if they are loaded.

@@ -1,5 +1,6 @@
 """An image or a document as the journal knows it: by its hash, with its bytes kept elsewhere."""
 
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -72,3 +73,7 @@ class Attachment(_Stored):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
+
+
+def data_url(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{b64encode(data).decode()}"

@@ -98,6 +98,10 @@ class Conversation:
         return [*in_turn, *self.queue.waiting]
 
     @property
+    def is_being_cancelled(self) -> bool:
+        return self.turn is not None and self.turn.cancel_reason is not None
+
+    @property
     def workflow_state(self) -> str | None:
         return self.visit.state if self.visit else None
 

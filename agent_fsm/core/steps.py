@@ -267,9 +267,8 @@ def _requested_move(
         events = []
         if is_live_deadline:
             events = deadlines.next_after(position, request.trigger, now, turn.id)
-            if isinstance(
-                error, IllegalTransitionError
-            ):  # Nobody is at fault, so it is no failure.
+            # Nobody is at fault, so it is no failure.
+            if isinstance(error, IllegalTransitionError):
                 refusal = TurnCancelledError(str(error))
         if message is turn.message:
             return End(refusal, events)

@@ -1,11 +1,10 @@
 """Rewrites a request's messages for a server that can't take their images and PDFs where they are."""
 
-from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from agent_fsm.core.attachments import Attachment
+from agent_fsm.core.attachments import Attachment, data_url
 from agent_fsm.core.messages import Message, ToolResult, UserMessage
 
 
@@ -18,7 +17,7 @@ def file_fields(file: Attachment) -> dict[str, str]:
     name = file.name or "document"
     return {
         "filename": name if name.lower().endswith(".pdf") else f"{name}.pdf",
-        "file_data": f"data:{file.media_type};base64,{b64encode(file.data or b'').decode()}",
+        "file_data": data_url(file.media_type, file.data or b""),
     }
 
 

@@ -127,9 +127,8 @@ class Archive:
         async for info in self.scan(query):
             if info.parent is None and info.deadline is None:
                 family = await self._family(info.id)
-                if await self._store.delete(
-                    info.id, seq=info.seq
-                ):  # Not if it has just had a message.
+                # Not if it has just had a message.
+                if await self._store.delete(info.id, seq=info.seq):
                     count += 1
                     for member in family[1:]:
                         await self._store.delete(member)

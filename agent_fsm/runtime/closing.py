@@ -59,9 +59,8 @@ async def drain(session: Session, *, cancel: bool) -> None:
 
 
 def _taken_on(session: Session, *, cancel: bool) -> list[str]:
-    if (
-        session.is_dispatched
-    ):  # Workers finish its messages, so it has only to cancel those it sent.
+    # Workers finish its messages, so it has only to cancel those it sent.
+    if session.is_dispatched:
         return list(session.delivery.senders) if cancel else []
     return session.conversation.unsettled if session.scheduler.is_active else []
 

@@ -122,15 +122,14 @@ class Scheduler:
 
     def _due(self) -> _Job | None:
         conversation = self._session.conversation
-        message, turn = conversation.current, conversation.turn
+        message = conversation.current
         if (
             message is None
             or conversation.state in IDLE_STATES
             or not self._session.may_start_turn()
         ):
             return None
-        is_cancelled = turn is not None and turn.cancel_reason is not None
-        return _Job(message.message_id, conversation.claimant, is_cancelled)
+        return _Job(message.message_id, conversation.claimant, conversation.is_being_cancelled)
 
     def _start_next(self) -> None:
         delivery = self._session.delivery
@@ -140,9 +139,8 @@ class Scheduler:
         if job:
             self._start(job, partial(self._may_take, job))
             return
-        if (
-            not delivery.holds_live_options
-        ):  # Only this host can go on with a paused message that has them.
+        # Only this host can go on with a paused message that has them.
+        if not delivery.holds_live_options:
             self.state = Scheduling.PASSIVE
         delivery.waiters.wake_all()
 

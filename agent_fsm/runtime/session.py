@@ -101,9 +101,8 @@ class Session:
                 return sender
             return Sender(sender.context, live, is_resend=True)
         except asyncio.CancelledError:
-            if (
-                senders.get(id) is sender
-            ):  # It may have been stored, and its sender will never know.
+            # It may have been stored, and its sender will never know.
+            if senders.get(id) is sender:
                 await self.withdraw(id, "The sender was cancelled.")
             raise
         except StoreError as error:
@@ -210,9 +209,8 @@ class Session:
     def may_start_turn(self) -> bool:
         if self.phase not in (Phase.OPEN, Phase.DRAINING):
             return False
-        kind, turn = self.fit, self.conversation.turn
-        is_cancelled = turn is not None and turn.cancel_reason is not None
-        return kind is Fit.OURS or (kind is Fit.NEEDS_SWAP and is_cancelled)
+        kind = self.fit
+        return kind is Fit.OURS or (kind is Fit.NEEDS_SWAP and self.conversation.is_being_cancelled)
 
     def commit(self, build: Callable[[Batch], T]) -> Coroutine[Any, Any, T]:
         return self.delivery.retry_store(partial(self.journal.append, build, []))

@@ -30,9 +30,8 @@ class Interruptible:
             self._next = task.get_loop().call_later(after, self._cancel)
 
     def interrupt(self) -> None:
-        if (
-            self._next is None
-        ):  # It waits its turn on the loop, so that it lands only while the block is suspended.
+        # It waits its turn on the loop, so that it lands only while the block is suspended.
+        if self._next is None:
             self._next = self._task.get_loop().call_soon(self._cancel)
 
     def _cancel(self) -> None:

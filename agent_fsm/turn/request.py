@@ -1,11 +1,11 @@
 """Building what a model is asked in one step."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import replace
 
 from agent_fsm.agents.memory import clip
 from agent_fsm.agents.roles import output_instructions, output_schema
+from agent_fsm.core.attachments import data_url
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.events import RequestStopped
 from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments, well_formed
@@ -100,8 +100,7 @@ async def _load(run: Run, message: UserMessage | ToolResult) -> Message:
     for file in message.files:
         data = await file.read()
         if file.is_image:
-            url = f"data:{file.media_type};base64,{base64.b64encode(data).decode()}"
-            images.insert(stored_images + (file.urls_before or 0), url)
+            images.insert(stored_images + (file.urls_before or 0), data_url(file.media_type, data))
             stored_images += 1
         elif file.media_type == "application/pdf":
             documents.append(replace(file, data=data))

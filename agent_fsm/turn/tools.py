@@ -118,9 +118,10 @@ async def _vet(
 
 def _is_same(one: ToolCall, other: ToolCall) -> bool:
     """A hook may write the same arguments with other spacing."""
-    if one == other or one.name != other.name:
-        return one == other
-    return bool(read_back(one.arguments.encode()) == read_back(other.arguments.encode()))
+    return one == other or (
+        one.name == other.name
+        and read_back(one.arguments.encode()) == read_back(other.arguments.encode())
+    )
 
 
 def _parse(run: Run, tools: Toolset, call: ToolCall, note: str) -> Cleared | ToolResult:

@@ -106,9 +106,8 @@ def _open(model: type[BaseModel], data: dict[str, Any]) -> tuple[Any, bytes | No
     shown = _write(value)
     if shown == source:
         return value, None
-    if len(shown) != len(
-        source
-    ):  # Sets in another order don't change the length. Missing fields do.
+    # Sets in another order don't change the length. Missing fields do.
+    if len(shown) != len(source):
         with suppress(InputError):  # Data that can't be stored can still be read.
             source = _first_reading(_Reading(model, id(data), data, value))
             value = _load(model, source)
