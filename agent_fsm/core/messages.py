@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeGuard
 
 from agent_fsm.core.attachments import Attachment
+from agent_fsm.core.usage import NO_USAGE as NO_USAGE
+from agent_fsm.core.usage import Usage as Usage
 
 
 def well_formed(text: str) -> str:
@@ -92,36 +94,3 @@ Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
 
 def has_attachments(message: Message) -> TypeGuard[UserMessage | ToolResult]:
     return message.role != "assistant" and bool(message.images or message.files)
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    """Tokens that servers reported. A count that none reported is None, not zero."""
-
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None
-    """The part of the input that the server had cached."""
-    reasoning_tokens: int | None = None
-    """The part of the output that was reasoning."""
-
-    @property
-    def total_tokens(self) -> int | None:
-        return _sum(self.input_tokens, self.output_tokens)
-
-    def __add__(self, other: "Usage") -> "Usage":
-        if self is NO_USAGE:
-            return other
-        return Usage(
-            _sum(self.input_tokens, other.input_tokens),
-            _sum(self.output_tokens, other.output_tokens),
-            _sum(self.cached_tokens, other.cached_tokens),
-            _sum(self.reasoning_tokens, other.reasoning_tokens),
-        )
-
-
-NO_USAGE = Usage()
-
-
-def _sum(left: int | None, right: int | None) -> int | None:
-    return right if left is None else left + (right or 0)

@@ -81,6 +81,10 @@ class Completion:
 
     message: AssistantMessage
     usage: Usage = NO_USAGE
+    model: str | None = None
+    """What the server says answered, which may be a dated version of the model that was asked for."""
+    id: str | None = None
+    """The server's id for the response."""
 
 
 class Sink(Protocol):

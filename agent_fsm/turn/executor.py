@@ -24,10 +24,11 @@ from agent_fsm.core.workflow.position import GuardError
 from agent_fsm.log import log
 from agent_fsm.turn import user_code
 from agent_fsm.turn.actions import fail_action, run_action
+from agent_fsm.turn.budgets import check_budgets
 from agent_fsm.turn.children import cancel_children
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
-from agent_fsm.turn.model import call_model, check_budgets
+from agent_fsm.turn.model import call_model
 from agent_fsm.turn.run import FencedError, Run
 from agent_fsm.turn.tools import run_tools
 

@@ -1,19 +1,15 @@
 """The first half of a step: one model call, and what follows from its reply or its failure."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from pydantic_core import ValidationError
 
 from agent_fsm.agents.memory import Summary, estimate_tokens, recall
-from agent_fsm.core import decisions, lifecycle
+from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import (
     ContextOverflowError,
-    Failure,
-    IncompleteAnswerError,
-    LimitError,
     ModelError,
     OutputError,
     RefusalError,
@@ -21,11 +17,11 @@ from agent_fsm.core.errors import (
 from agent_fsm.core.messages import AssistantMessage, ToolCall, well_formed
 from agent_fsm.core.workflow.data import describe
 from agent_fsm.ids import new_call_id
-from agent_fsm.log import log
 from agent_fsm.models.base import Completion, Model, Request
-from agent_fsm.turn import tracing
+from agent_fsm.turn.budgets import check_budgets
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.request import build_request
+from agent_fsm.turn.retries import complete, record_failure
 from agent_fsm.turn.run import Run
 from agent_fsm.turn.summaries import summarise
 
@@ -107,13 +103,11 @@ async def call_model(run: Run) -> None:
     run.raise_if_stopped()
     attempt = _Attempt(run, model)
     try:
-        with run.interruptible():
-            call = model.complete(request, attempt)
-            completion = await tracing.tracer.model(run, model, request, call)
+        completion = await complete(run, model, request, attempt)
     except ModelError as error:
         if attempt.is_held:
             _drop_models_words(error)
-        _record_failure(run, attempt, error, first_shown)
+        record_failure(run, model, error, _trim(run, model, error, first_shown))
     except BaseException:
         attempt.record_interrupted()
         raise
@@ -125,17 +119,6 @@ def _drop_models_words(error: ModelError) -> None:
     error.partial_text = ""
     if isinstance(error, RefusalError):
         error.args = ("The model refused.",)
-
-
-def check_budgets(run: Run) -> None:
-    spent, limits = run.turn.spent, run.agent.limits
-    for used, limit, unit in (
-        (spent.steps, run.turn.overrides.max_steps or run.agent.max_steps, "steps (max_steps)"),
-        (spent.tokens, limits.tokens, "tokens"),
-        (run.conversation.tokens, limits.conversation_tokens, "tokens for the whole conversation"),
-    ):
-        if limit is not None and used >= limit:
-            raise LimitError(f"The turn reached its limit of {limit} {unit}.")
 
 
 async def _record_reply(
@@ -214,36 +197,9 @@ def _correction(run: Run, message: AssistantMessage) -> list[ev.Event]:
     return [ev.ModelPrompted(well_formed(text), correction=True, message_id=run.turn.id)]
 
 
-def _record_failure(run: Run, attempt: _Attempt, error: ModelError, first_shown: int) -> None:
-    """Record a retry, a trim or a fallback. If none applies, record the failure and raise it."""
-    turn, role, name = run.turn, run.role, attempt.model.name
-    failure = Failure.of(error)
-    wait = role.retry.wait(error, turn.attempts.failures)
-    fallback = None
-    trims: list[ev.Event] = []
+def _trim(run: Run, model: Model, error: ModelError, first_shown: int) -> list[ev.Event]:
     earlier_shown = len(run.conversation.transcript.starts) - 1 - first_shown
-    models_left = role.models[turn.attempts.fallbacks + 1 :]
-    if isinstance(error, ContextOverflowError) and earlier_shown > 0:
-        wait = 0
-        trims = [
-            ev.ContextTrimmed(name, first_shown + (earlier_shown + 1) // 2, message_id=turn.id)
-        ]
-    elif wait is None and models_left and not isinstance(error, IncompleteAnswerError):
-        wait = 0
-        fallback = models_left[0].name
-    log(
-        logging.WARNING,
-        "model_failed",
-        model=name,
-        error=failure.kind,
-        status=error.status,
-        retry_in=wait,
-    )
-    failed = ev.ModelFailed(
-        failure, name, attempt.number, error.usage, wait, fallback, message_id=turn.id
-    )
-    if wait is None:
-        run.record(failed)
-        raise error
-    fail = lifecycle.fire(run.conversation.state, "fail", message_id=turn.id, error=failure)
-    run.record(failed, *trims, *fail)
+    if not (isinstance(error, ContextOverflowError) and earlier_shown > 0):
+        return []
+    exchanges = first_shown + (earlier_shown + 1) // 2
+    return [ev.ContextTrimmed(model.name, exchanges, message_id=run.turn.id)]

@@ -9,8 +9,8 @@ from agent_fsm.core.errors import CallbackError, Failure, ModelError, TurnCancel
 from agent_fsm.core.messages import Message, UserMessage, has_attachments, well_formed
 from agent_fsm.models.base import Model, Request
 from agent_fsm.models.providers import resolve_model
-from agent_fsm.turn import tracing
 from agent_fsm.turn.hooks import apply_hooks
+from agent_fsm.turn.retries import complete
 from agent_fsm.turn.run import Run
 
 _INSTRUCTIONS = (
@@ -52,10 +52,7 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
     event: ev.Event
     try:
         request = await _checked(run, request)
-        with run.interruptible():
-            completion = await tracing.tracer.model(
-                run, writer, request, writer.complete(request, _NoSink())
-            )
+        completion = await complete(run, writer, request, _NoSink())
         if not (text := completion.message.text.strip()):
             raise ModelError("The summary was empty.")
         event = ev.HistorySummarised(
