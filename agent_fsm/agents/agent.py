@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, Self
 from typing_extensions import TypeForm, TypeVar
 
 from agent_fsm.agents.hooks import Hooks, as_hooks
-from agent_fsm.agents.memory import Memory, Summary
+from agent_fsm.agents.memory import Memory, Summary, Window, takes_context
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.roles import Instructions, Role, Roles, Toolset, output_shape, prepare_tools
 from agent_fsm.agents.tools import Tool, ToolSource
@@ -51,11 +51,11 @@ _KINDS: dict[str, Any] = {
     "former_names": list | tuple,
     "instructions": str | Callable,
     "workflow": Workflow | None,
-    "memory": Memory,
+    "memory": Window | Summary | Callable | None,
     "settings": ModelSettings,
     "retry": RetryPolicy,
     "limits": Limits,
-    "max_steps": int,
+    "max_steps": int | None,
     "tool_concurrency": int,
 }
 
@@ -83,8 +83,8 @@ class Agent(Generic[Output]):
     settings: ModelSettings = ModelSettings()
     retry: RetryPolicy = RetryPolicy()
     limits: Limits = Limits()
-    max_steps: int = 20
-    """Model replies in one turn."""
+    max_steps: int | None = 20
+    """Model replies in one turn. None is no limit."""
     tool_concurrency: int = 1
     """Calls of one step that may run at once. At 1, side effects happen in the order of the calls."""
     roles: Roles = field(init=False, repr=False)
@@ -95,10 +95,14 @@ class Agent(Generic[Output]):
                 raise ConfigurationError(
                     f"An agent's {name} can't be of type {type(value).__name__}."
                 )
-        if self.max_steps < 1 or self.tool_concurrency < 1:
+        if (self.max_steps is not None and self.max_steps < 1) or self.tool_concurrency < 1:
             raise ConfigurationError(
                 "An agent's max_steps and tool_concurrency must be at least 1."
             )
+        if isinstance(self.memory, type):
+            raise ConfigurationError(f"memory takes an object: write {self.memory.__name__}(...).")
+        if callable(self.memory):
+            takes_context(self.memory)
         for name in (self.name, *self.former_names):
             if not is_storable_name(name) or len(name) > MAX_NAME_CHARS:
                 raise ConfigurationError(

@@ -1,26 +1,27 @@
 """Memory policies: what of the history a model is shown. They never change what is kept."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import ConfigurationError
-from agent_fsm.core.events import ContextTrimmed
-from agent_fsm.core.messages import Message, has_attachments
-from agent_fsm.core.transcript import Transcript
+from agent_fsm.core.transcript import NO_TRIM, Transcript, Trim
+from agent_fsm.core.view import TOKEN_BYTES, View, size_of
 from agent_fsm.models.base import Model
-
-_IMAGE_TOKENS = 1000
-_PAGE_BYTES = 100_000
-_EXCERPT = 500
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Window:
-    """Show the current turn, and as many whole earlier turns as fit. `Window(turns=0)` shows none."""
+    """Show what is most recent. `Window(turns=0)` shows the current turn alone.
+
+    When the window is full, about half of it goes at once. So most requests begin as the last one
+    did, and a provider's cache keeps working.
+    """
 
     turns: int | None = None
+    """The most earlier turns to show."""
     tokens: int | None = None
     """An estimate for the messages shown, at four bytes a token."""
     old_tools: bool = True
@@ -33,7 +34,10 @@ class Window:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Summary:
-    """When what the model sees passes `after_tokens`, have it summarise all but the last `keep_turns` turns."""
+    """When what the model sees passes `after_tokens`, have it summarise all but the last `keep_turns` turns.
+
+    A turn that is long by itself has its earlier steps summarised too.
+    """
 
     after_tokens: int = 16_000
     keep_turns: int = 2
@@ -45,80 +49,101 @@ class Summary:
             raise ConfigurationError("A Summary's after_tokens and keep_turns can't be negative.")
 
 
-Memory: TypeAlias = Window | Summary | None
+Memory: TypeAlias = Window | Summary | Callable[..., Any] | None
 
 
-def estimate_tokens(messages: Iterable[Message]) -> int:
-    size = 0
-    for message in messages:
-        size += 16 + len(message.text.encode())
-        if message.role == "assistant":
-            size += sum(
-                len(call.name) + len(call.arguments.encode()) for call in message.tool_calls
-            )
-        elif message.images or message.files:
-            size += 4 * _IMAGE_TOKENS * len(message.images) + sum(map(_size_in_view, message.files))
-    return size // 4
-
-
-def _size_in_view(file: Attachment) -> int:
-    """How many bytes of text would cost as much. A PDF's pages are guessed from its size."""
-    if file.media_type.startswith("text/"):
-        return file.size
-    return 4 * _IMAGE_TOKENS * (1 if file.is_image else 1 + file.size // _PAGE_BYTES)
-
-
-def recall(
-    transcript: Transcript, memory: Memory, model: str, trim: ContextTrimmed | None = None
-) -> tuple[Sequence[Message], int]:
-    """What a model is shown, and the index of the first exchange in it."""
-    window = memory if isinstance(memory, Window) else None
-    summary = transcript.summary if isinstance(memory, Summary) else None
-    current = len(transcript.starts) - 1
-    first = max(
-        trim.exchanges if trim else transcript.floors.get(model, 0),
-        transcript.summarised if summary else 0,
+def takes_context(function: Callable[..., Any]) -> bool:
+    """Whether a memory function takes the context before the messages."""
+    signature = inspect.signature(function)
+    for arguments in (["messages"], ["context", "messages"]):
+        with suppress(TypeError):
+            signature.bind(*arguments)
+            return "context" in arguments
+    raise ConfigurationError(
+        f"A memory function takes (messages) or (context, messages), not {signature}."
     )
-    if not (first or window or transcript.abridged or transcript.has_withheld):
-        return transcript.messages, 0
-    if window and window.turns is not None:
-        first = max(first, current - window.turns)
-    shown = [transcript.shown(current)]
-    room = (
-        None
-        if window is None or window.tokens is None
-        else window.tokens - estimate_tokens(shown[0])
-    )
-    for index in range(current - 1, first - 1, -1):
-        exchange = transcript.shown(index)
-        if window and not window.old_tools:
-            exchange = [
-                m
-                for m in exchange
-                if m.role == "user" or (m.role == "assistant" and not m.tool_calls)
-            ]
-        if index in transcript.abridged:
-            exchange = [_excerpt(message) for message in exchange]
-        if room is not None and (room := room - estimate_tokens(exchange)) < 0:
-            break
-        shown.append(exchange)
-    messages = [message for exchange in reversed(shown) for message in exchange]
-    return ([summary, *messages] if summary else messages), current + 1 - len(shown)
 
 
-def _excerpt(message: Message) -> Message:
-    """Enough of an exchange that could not be sent whole to show what was asked and what was done."""
-    text = clip(message.text, _EXCERPT)
-    if has_attachments(message):
-        return replace(
-            message, text=f"{text}\n[Its attachments are left out.]", images=(), files=()
+def recall(transcript: Transcript, memory: Memory) -> View:
+    """The view that a policy gives. A user's function has the last word, so it starts from everything."""
+    end = len(transcript.messages)
+    if isinstance(memory, Window):
+        return (
+            _turn_window(transcript, memory, end)
+            if memory.tokens is None
+            else _token_window(transcript, memory)
         )
-    return message if text is message.text else replace(message, text=text)
-
-
-def clip(text: str, limit: int | None) -> str:
-    if limit is None or len(text) <= limit:
-        return text
-    return (
-        f"{text[:limit]}\n[Truncated: the first {limit:,} of {len(text):,} characters are shown.]"
+    return View(
+        transcript, end, summary=transcript.summary if isinstance(memory, Summary) else None
     )
+
+
+def _turn_window(transcript: Transcript, window: Window, end: int, trim: Trim = NO_TRIM) -> View:
+    floor = 0
+    if window.turns is not None:
+        too_many = max(0, transcript.exchange_of(end - 1) - window.turns)
+        stride = window.turns // 2 + 1
+        floor = transcript.starts[too_many + -too_many % stride]
+    return View(transcript, end, trim, floor, window.old_tools)
+
+
+@dataclass(slots=True)
+class _Filling:
+    """How a token window stood after the first `end` messages."""
+
+    trim: Trim
+    end: int = 0
+    size: int = 0
+    """At least the size of the view. It is exact whenever it is over the limit."""
+
+
+def _token_window(transcript: Transcript, window: Window) -> View:
+    """Go through the history as it grew, and halve the view each time that it was full.
+
+    So the view depends on nothing but the history, and is the same after a restart.
+    """
+    messages, limit = transcript.messages, (window.tokens or 0) * TOKEN_BYTES
+    transcript.cache = transcript.cache or {}
+    filling = transcript.cache.setdefault(window, _Filling(transcript.trim(None)))
+    for index in range(filling.end, len(messages)):
+        end = filling.end = index + 1
+        filling.size += size_of([messages[index]])
+        is_mid_step = end < len(messages) and messages[end].role == "tool"
+        if filling.size > limit and messages[index].role != "assistant" and not is_mid_step:
+            filling.trim |= _make_room(_turn_window(transcript, window, end, filling.trim), limit)
+            filling.size = _turn_window(transcript, window, end, filling.trim).size()
+    view = _turn_window(transcript, window, len(messages), filling.trim)
+    if filling.size > limit:
+        return replace(view, trim=view.trim | Trim(first=transcript.starts[-1]))
+    return view
+
+
+def _make_room(view: View, limit: int) -> Trim:
+    older = size_of(view.older().values())
+    room = limit - (view.size() - older)
+    if (
+        room < 0
+    ):  # No trim can meet the limit, and a model that saw none of its steps would repeat them.
+        room = limit
+    return view.shrink(room // 2) if older > room else NO_TRIM
+
+
+def summary_end(view: View, policy: Summary) -> int | None:
+    """Where a new summary should end, if it is time for one."""
+    transcript, limit = view.transcript, policy.after_tokens * TOKEN_BYTES
+    if (
+        view.size() // TOKEN_BYTES <= policy.after_tokens
+        or transcript.summary_failed_at == view.end
+    ):
+        return None
+    start = transcript.starts[-1]
+    end = transcript.start_of(max(0, view.exchange - policy.keep_turns))
+    if view.newest > start:
+        cut = view.cut(limit // 2)
+        end = cut if cut > start else end
+        # Inside a turn, wait until there is enough to be worth a call, or each step would make one.
+        untried = range(transcript.summary_failed_at, end)
+        folded = [message for index, message in view.older().items() if index in untried]
+        if not folded or size_of(folded) < limit // 4:
+            return None
+    return end if end > view.first else None

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pydantic_core import to_json
 
 from agent_fsm.agents.content import File, Image
-from agent_fsm.agents.memory import clip
 from agent_fsm.agents.values import Reader
+from agent_fsm.core.view import clip
 
 MAX_LAZY_CHARS = 10_000_000
 """Where the reading of lazy values stops if there is no limit, as one may be endless."""

@@ -70,6 +70,17 @@ def moves(*changes: ev.StateChanged) -> list[Part]:
     return parts
 
 
+def _start_of_history(event: ev.ContextTrimmed | ev.HistorySummarised) -> str:
+    return f"the first {count(event.first, 'message') if event.first else count(event.exchanges, 'exchange')}"
+
+
+def _left_out(event: ev.ContextTrimmed) -> str:
+    parts = [_start_of_history(event)] if event.first or event.exchanges else []
+    parts += ["old tool results"] if event.results else []
+    parts += [f"some or all of {count(len(event.omitted), 'message')}"] if event.omitted else []
+    return " and ".join(parts)
+
+
 def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
     """A line on what the machine did, with long values cut at `limit`. What was said is left to the caller."""
     match event:
@@ -111,9 +122,9 @@ def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
         case ev.ActionFinished(error=error) if error:
             return [(f"✗ {event.action} failed: ", "red"), one_line(error.message)]
         case ev.ContextTrimmed():
-            return [(f"· the model no longer sees the first {count(event.exchanges, 'exchange')}", "dim")]
+            return [(f"· trying again without {_left_out(event)}", "dim")]
         case ev.HistorySummarised():
-            return [(f"· summarised the first {count(event.exchanges, 'exchange')}", "dim")]
+            return [(f"· summarised {_start_of_history(event)}", "dim")]
         case ev.SummaryFailed():
             return [("! no summary could be made: ", "yellow"), one_line(event.error.message)]
     return []

@@ -10,7 +10,7 @@ from agent_fsm.core.errors import Failure, StoreError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
 from agent_fsm.core.queue import Queue
-from agent_fsm.core.transcript import Transcript
+from agent_fsm.core.transcript import StoredSummary, Transcript
 from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn
 from agent_fsm.core.visit import Dialogue, Visit, replaces_deadline
 
@@ -218,7 +218,9 @@ class Conversation:
                 self.answer = self.visit.state, event.message.text
                 self.visit.dialogue = Dialogue.ANSWERED
 
-    def _turn_event_with_usage(self, event: ev.ToolFinished | ev.ModelFailed) -> None:
+    def _turn_event_with_usage(
+        self, event: ev.ToolFinished | ev.ModelFailed | ev.SummaryFailed
+    ) -> None:
         self._turn_event(event)
         if event.usage:
             self._spend(event.usage)
@@ -230,8 +232,8 @@ class Conversation:
 
     def _summarised(self, event: ev.HistorySummarised) -> None:
         text = f"A summary of our conversation so far:\n\n{event.text}"
-        self.transcript.summary = UserMessage(text)
-        self.transcript.summarised = event.exchanges
+        end = event.first or self.transcript.start_of(event.exchanges)
+        self.transcript.summary = StoredSummary(UserMessage(text), end)
         self._spend(event.usage)
 
     def _ended(self, event: ev.TurnEnded) -> None:
@@ -329,5 +331,5 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.DeadlineSet: Conversation._nothing_more,
     ev.AgentAssigned: Conversation._nothing_more,
     ev.ToolFinishedLate: Conversation._nothing_more,
-    ev.SummaryFailed: Conversation._nothing_more,
+    ev.SummaryFailed: Conversation._turn_event_with_usage,
 }

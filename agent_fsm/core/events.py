@@ -13,6 +13,7 @@ from agent_fsm.core.patches import Patch
 from agent_fsm.core.values import Approval as Approval
 from agent_fsm.core.values import Assignment as Assignment
 from agent_fsm.core.values import MoveRequest as MoveRequest
+from agent_fsm.core.values import Omission as Omission
 from agent_fsm.core.values import Overrides as Overrides
 from agent_fsm.core.values import Status as Status
 
@@ -206,10 +207,18 @@ class ModelFailed(Event):
 
 @dataclass(frozen=True, slots=True)
 class ContextTrimmed(Event):
-    """After an overflow, the model no longer sees the first `exchanges` exchanges."""
+    """A request was refused, and is tried again with less in view. That lasts if a reply follows."""
 
     model: str
     exchanges: int
+    """How many whole exchanges are left out."""
+    first: int | None = None
+    """The index in the history before which only the task is shown."""
+    results: int | None = None
+    """The index before which tool results are markers."""
+    omitted: tuple[Omission, ...] | None = None
+    refusal: str | None = None
+    """The kind of error that it is meant to cure."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +228,8 @@ class HistorySummarised(Event):
     text: str
     exchanges: int
     usage: Usage = NO_USAGE
+    first: int | None = None
+    """If it stands for steps of the next exchange too, the index in the history at which they end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,6 +237,7 @@ class SummaryFailed(Event):
     """No summary could be made, so the model sees what it saw before."""
 
     error: Failure
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True, slots=True)

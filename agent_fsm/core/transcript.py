@@ -1,36 +1,75 @@
 """A conversation's history, and the marks on it that decide what a model may be shown."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from agent_fsm.core.messages import AssistantMessage, Message, ToolResult, UserMessage
+from agent_fsm.core.events import ContextTrimmed
+from agent_fsm.core.messages import AssistantMessage, Message, ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class Trim:
+    """What is out of a model's view. Each number is an index in the history."""
+
+    first: int = 0
+    """Messages before this one are left out, but for the task."""
+    results: int = 0
+    """Tool results before this one are markers."""
+    omitted: Mapping[int, int | None] = field(default_factory=dict)
+    """Messages that lose their attachments, and how many characters each keeps. None keeps all."""
+
+    def __or__(self, other: "Trim") -> "Trim":
+        """What either leaves out."""
+        if self is NO_TRIM or other is NO_TRIM:
+            return other if self is NO_TRIM else self
+        omitted = {**self.omitted}
+        for index, chars in other.omitted.items():
+            limits = [limit for limit in (chars, omitted.get(index)) if limit is not None]
+            omitted[index] = min(limits, default=None)
+        return Trim(max(self.first, other.first), max(self.results, other.results), omitted)
+
+
+NO_TRIM = Trim()
+
+
+@dataclass(frozen=True, slots=True)
+class StoredSummary:
+    """The rolling summary, which stands for the messages before `end`."""
+
+    message: Message
+    end: int
 
 
 @dataclass(slots=True)
 class Transcript:
-    """Messages, divided into exchanges. An exchange is a question and all that was done to answer it.
-
-    History is only ever cut between exchanges, so no cut can part a call from its result.
-    """
+    """Messages, divided into exchanges. An exchange is a question and all that was done to answer it."""
 
     messages: list[Message] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     """Where each exchange starts in `messages`."""
+    tasks: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For an exchange whose task is more than its first message, where the rest is."""
     server_ids: set[str] = field(default_factory=set)
-    summary: UserMessage | None = None
-    summarised: int = 0
-    """How many exchanges the summary stands for."""
-    floors: dict[str, int] = field(default_factory=dict)
-    """For each model that has overflowed, the first exchange that it is shown."""
-    abridged: set[int] = field(default_factory=set)
-    """Exchanges that overflowed a context by themselves, or whose images a server may have refused."""
+    replied_by: str | None = None
+    """The model that last took the history."""
+    summary: StoredSummary | None = None
+    summary_failed_at: int = 0
+    """How long the history was when a summary last failed."""
+    trims: dict[str | None, Trim] = field(default_factory=dict)
+    """What each model's refusals have put out of its view. None stands for every model."""
     has_withheld: bool = False
     has_files: bool = False
     """With `has_withheld`, this saves a look at every message in the usual case."""
+    cache: Any = field(default=None, compare=False)
+    """What a memory policy has worked out so far. It holds for as long as messages are only added."""
 
     def add(self, message: Message, *, opens: bool = False) -> None:
         if opens or not self.messages:
             self.starts.append(len(self.messages))
+        elif message.role == "user":
+            self.add_to_task(len(self.messages))
         self.messages.append(message)
         if message.withheld:
             self.has_withheld = True
@@ -39,37 +78,46 @@ class Transcript:
         if isinstance(message, AssistantMessage) and message.tool_calls:
             self.server_ids.update(call.server_id for call in message.tool_calls if call.server_id)
 
-    def withhold(self, index: int) -> None:
-        self.messages[index] = replace(self.messages[index], withheld=True)
-        self.has_withheld = True
+    def add_to_task(self, index: int) -> None:
+        exchange = len(self.starts) - 1
+        self.tasks[exchange] = (*self.tasks.get(exchange, ()), index)
 
-    def withhold_unanswered(self, start: int) -> None:
-        """Withhold the messages after the last reply, but none before `start`."""
-        for index in reversed(range(start, len(self.messages))):
-            if self.messages[index].role == "assistant":
-                return
-            self.withhold(index)
+    def task(self, exchange: int) -> set[int]:
+        """An exchange's question, the messages that steered it, and the one that began its turn."""
+        indexes = (self.starts[exchange], *self.tasks.get(exchange, ()))
+        return {index for index in indexes if self.messages[index].role == "user"}
 
-    def shown(self, index: int) -> Sequence[Message]:
-        """An exchange as a model may see it, without what a hook or a filter did not pass."""
-        messages = self.exchange(index)
-        return list(_without_withheld(messages)) if self.has_withheld else messages
+    def exchange_of(self, index: int) -> int:
+        return bisect_right(self.starts, index) - 1
 
-    def exchange(self, index: int) -> Sequence[Message]:
-        end = self.starts[index + 1] if index + 1 < len(self.starts) else len(self.messages)
-        return self.messages[self.starts[index] : end]
+    def start_of(self, exchange: int) -> int:
+        return self.starts[exchange] if exchange < len(self.starts) else len(self.messages)
 
+    def unanswered(self, start: int = 0) -> range:
+        """The messages after the last reply, but none before `start`."""
+        index = len(self.messages)
+        while index > start and self.messages[index - 1].role != "assistant":
+            index -= 1
+        return range(index, len(self.messages))
 
-def _without_withheld(messages: Iterable[Message]) -> Iterator[Message]:
-    """A reply goes with its calls' results. A result can't go alone, so it leaves a marker."""
-    reply_is_withheld = False
-    for message in messages:
-        if message.role != "tool":
-            reply_is_withheld = bool(message.withheld)
-            if not message.withheld:
-                yield message
-        elif not reply_is_withheld:
-            yield withheld_result(message) if message.withheld else message
+    def withhold(self, indexes: Iterable[int]) -> None:
+        for index in indexes:
+            self.messages[index] = replace(self.messages[index], withheld=True)
+            self.has_withheld = True
+        self.cache = None
+
+    def trim(self, model: str | None) -> Trim:
+        """What is out of a model's view for good."""
+        return self.trims.get(None, NO_TRIM) | self.trims.get(model, NO_TRIM)
+
+    def keep_trim(self, model: str | None, trim: Trim) -> None:
+        self.trims[model] = self.trims.get(model, NO_TRIM) | trim
+        if model is None:
+            self.cache = None
+
+    def trim_of(self, event: ContextTrimmed) -> Trim:
+        omitted = {each.message: each.chars for each in event.omitted or ()}
+        return Trim(event.first or self.start_of(event.exchanges), event.results or 0, omitted)
 
 
 def opens_withheld(turn: Sequence[Message]) -> bool:

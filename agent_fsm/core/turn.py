@@ -9,7 +9,6 @@ from agent_fsm.core.errors import (
     ContentFilterError,
     ContextOverflowError,
     Failure,
-    ModelError,
     TurnCancelledError,
 )
 from agent_fsm.core.messages import (
@@ -21,11 +20,12 @@ from agent_fsm.core.messages import (
     has_attachments,
 )
 from agent_fsm.core.progress import Progress
-from agent_fsm.core.transcript import Transcript
+from agent_fsm.core.transcript import Transcript, Trim
 
 T = TypeVar("T")
 
 _NO_OVERRIDES = ev.Overrides()
+_EXCERPT_CHARS = 500
 
 
 @dataclass(slots=True)
@@ -62,8 +62,8 @@ class Attempts:
     """Failures of the current model since its last reply."""
     fallbacks: int = 0
     retry_at: float = 0.0
-    trim: ev.ContextTrimmed | None = None
-    """A trim that is being tried. It lasts beyond the turn only if the model then replies."""
+    trims: tuple[ev.ContextTrimmed, ...] = ()
+    """What has been tried against refusals in this step. The last one lasts if the model replies."""
 
 
 @dataclass
@@ -198,6 +198,7 @@ class Turn:
         self.trail = Trail(move, self.trail)
         self.attempts.failures = 0
         self.attempts.fallbacks = 0
+        self.attempts.trims = ()
         request = self.request
         if request and (request.trigger == move.trigger or request.visit is not None):
             self.request = None
@@ -208,19 +209,24 @@ class Turn:
 
     def mark_if_unfit(self, error: Failure, transcript: Transcript) -> None:
         """Withhold or shorten what a failed turn added, if no later request may or can have it."""
-        last = len(transcript.starts) - 1
+        messages = transcript.messages
         got_no_reply = self.spent.steps == 0 and transcript.starts[-1] == self.start
         stopped_by_hook = error.kind == TurnCancelledError.__name__ and self.cancel_reason is None
         filtered = error.kind == ContentFilterError.__name__
-        overflowed = error.kind == ContextOverflowError.__name__
-        has_content = any(map(has_attachments, transcript.exchange(last)))
         if self.check is Check.PENDING:
-            transcript.withhold(self.start)
+            transcript.withhold([self.start])
         elif got_no_reply and (stopped_by_hook or filtered):
-            for index in range(self.start, len(transcript.messages)):
-                transcript.withhold(index)
-        elif overflowed or (has_content and error.kind == ModelError.__name__):
-            transcript.abridged.add(last)
+            transcript.withhold(range(self.start, len(messages)))
+        elif filtered and not error.partial_text:
+            refused = dict.fromkeys(transcript.unanswered(self.start), 0)
+            transcript.keep_trim(None, Trim(omitted=refused))
+        elif error.kind == ContextOverflowError.__name__:
+            too_large = {
+                index: _EXCERPT_CHARS
+                for index in transcript.task(len(transcript.starts) - 1)
+                if len(messages[index].text) > _EXCERPT_CHARS or has_attachments(messages[index])
+            }
+            transcript.keep_trim(None, Trim(omitted=too_large))
 
     def apply(self, event: ev.Event, transcript: Transcript) -> None:
         """Fold an event that concerns the turn and its history alone."""
@@ -234,11 +240,19 @@ class Turn:
             case ev.ModelFailed():
                 self._failed(event)
             case ev.ContextTrimmed():
-                self.attempts.trim = event
+                self.attempts.trims += (event,)
                 self.attempts.failures = 0
+            case ev.SummaryFailed():
+                transcript.summary_failed_at = len(transcript.messages)
             case ev.ModelPrompted():
                 opens = not (event.correction or self.unanswered)
                 transcript.add(UserMessage(event.text), opens=opens)
+                if (
+                    opens
+                    and self.message.text is not None
+                    and self.start < len(transcript.messages)
+                ):
+                    transcript.add_to_task(self.start)
                 self.unanswered = Unanswered.PROMPT
                 self.spent.corrections = self.spent.corrections + 1 if event.correction else 0
             case ev.ApprovalRequested():
@@ -250,7 +264,7 @@ class Turn:
             case ev.MessageChecked():
                 self.check = Check.PASSED
             case ev.RequestStopped():
-                transcript.withhold_unanswered(self.start)
+                transcript.withhold(transcript.unanswered(self.start))
             case ev.TurnResumed():
                 self._resumed(event)
             case ev.ApprovalDecided():
@@ -266,9 +280,10 @@ class Turn:
         self.spent.steps += 1
         attempts.made += 1
         attempts.failures = 0
-        if attempts.trim:
-            transcript.floors[attempts.trim.model] = attempts.trim.exchanges
-            attempts.trim = None
+        if attempts.trims:
+            transcript.keep_trim(attempts.trims[-1].model, transcript.trim_of(attempts.trims[-1]))
+            attempts.trims = ()
+        transcript.replied_by = event.model
         transcript.add(message)
         self.calls = {call.id: Call(call) for call in message.tool_calls}
 
@@ -302,7 +317,7 @@ class Turn:
         if event.fallback:
             attempts.fallbacks += 1
             attempts.failures = 0
-            attempts.trim = None
+            attempts.trims = ()
         else:
             attempts.failures += 1
 

@@ -51,6 +51,16 @@ class Approval:
 
 
 @dataclass(frozen=True, slots=True)
+class Omission:
+    """A message of the history that a model is shown without its attachments."""
+
+    message: int
+    """Its index in the history."""
+    chars: int | None = None
+    """How much of its text is shown. None is all of it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Assignment:
     """Which agent a conversation belongs to."""
 

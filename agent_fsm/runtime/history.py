@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar, cast
 
 from agent_fsm.agents.content import File, Image, as_content, split
-from agent_fsm.agents.memory import clip
 from agent_fsm.core import events as ev
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.decisions import unknown_outcome
@@ -25,6 +24,7 @@ from agent_fsm.core.messages import (
     UserMessage,
     well_formed,
 )
+from agent_fsm.core.view import clip
 from agent_fsm.ids import new_call_id
 from agent_fsm.runtime.inputs import as_read_back
 

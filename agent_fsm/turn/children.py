@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from agent_fsm.agents.agent import Agent, Subagent
-from agent_fsm.agents.memory import clip
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
@@ -16,6 +15,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, ToolError
 from agent_fsm.core.messages import ToolResult
 from agent_fsm.core.transcript import withheld_result
+from agent_fsm.core.view import clip
 from agent_fsm.turn import user_code
 from agent_fsm.turn.ports import Child
 from agent_fsm.turn.results import Report

@@ -1,6 +1,6 @@
-"""Calling hooks, and applying or refusing what they return."""
+"""Calling hooks and memory functions, and applying or refusing what they return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
@@ -8,6 +8,7 @@ from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.content import File, Image, split
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Cancel, Deny
+from agent_fsm.agents.memory import takes_context
 from agent_fsm.agents.overrides import LiveOptions
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.conversation import Conversation
@@ -47,6 +48,21 @@ async def apply_hooks(run: Run, name: str, subject: T, call_id: str = "") -> T:
 
 async def before_tool(run: Run, call: ToolCall) -> ToolCall | Deny:
     return await _apply(run, "before_tool", call, call.id)
+
+
+async def apply_memory(
+    run: Run, function: Callable[..., Any], messages: Sequence[Message]
+) -> Sequence[Message]:
+    """What the user's own memory function shows of the messages."""
+    context = [Context(run.scope())] if takes_context(function) else []
+    chosen = await run.call("The memory function", function, *context, list(messages))
+    try:
+        shown = _history(chosen)
+        _require(any(each.role == "user" for each in shown), "has no user message, and so no task")
+        _require(shown[-1].role == messages[-1].role, "lacks the message that is to be answered")
+    except _UnusableError as error:
+        raise CallbackError(f"The memory function returned a value that {error}.") from None
+    return shown
 
 
 async def _apply(run: Run, name: str, subject: T, call_id: str) -> T | Deny:
@@ -92,11 +108,16 @@ def _items(values: Any, kind: Any, field: str) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def _request(new: Request, old: Request) -> Request:
-    messages = _items(new.messages, Message, "messages")
+def _history(given: object) -> tuple[Message, ...]:
+    messages = _items(given, Message, "messages")
     _require(messages, "has no messages")
     fault = history_fault(messages)
     _require(fault is None, f"has an invalid history: {fault}")
+    return messages
+
+
+def _request(new: Request, old: Request) -> Request:
+    messages = _history(new.messages)
     _require(isinstance(new.settings, ModelSettings), "has no ModelSettings as its settings")
     _require(new.output is old.output, "has another output. Set output_type on the message")
     instructions = _text(new.instructions, "instructions")

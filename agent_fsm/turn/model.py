@@ -5,16 +5,17 @@ from typing import Any
 
 from pydantic_core import ValidationError
 
-from agent_fsm.agents.memory import Summary, estimate_tokens, recall
+from agent_fsm.agents.memory import Summary, recall
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import (
-    ContextOverflowError,
     ModelError,
     OutputError,
     RefusalError,
 )
 from agent_fsm.core.messages import AssistantMessage, ToolCall, well_formed
+from agent_fsm.core.refusals import next_trim
+from agent_fsm.core.view import estimate_tokens
 from agent_fsm.core.workflow.data import describe
 from agent_fsm.ids import new_call_id
 from agent_fsm.models.base import Completion, Model, Request
@@ -96,10 +97,10 @@ async def call_model(run: Run) -> None:
     model = role.models[min(turn.attempts.fallbacks, len(role.models) - 1)]
     if isinstance(memory, Summary) and turn.attempts.failures == 0:
         await summarise(run, memory, model)
-        check_budgets(run)
-    transcript = run.conversation.transcript
-    messages, first_shown = recall(transcript, memory, model.name, turn.attempts.trim)
-    request = await build_request(run, messages)
+    transcript, trims = run.conversation.transcript, turn.attempts.trims
+    view = recall(transcript, memory).trimmed(transcript.trim(model.name))
+    tried = view.trimmed(transcript.trim_of(trims[-1])) if trims else view
+    request = await build_request(run, tried.messages())
     run.raise_if_stopped()
     attempt = _Attempt(run, model)
     try:
@@ -107,7 +108,7 @@ async def call_model(run: Run) -> None:
     except ModelError as error:
         if attempt.is_held:
             _drop_models_words(error)
-        record_failure(run, model, error, _trim(run, model, error, first_shown))
+        record_failure(run, model, error, next_trim(view, turn, model.name, error))
     except BaseException:
         attempt.record_interrupted()
         raise
@@ -195,11 +196,3 @@ def _correction(run: Run, message: AssistantMessage) -> list[ev.Event]:
         )
     text = f"That answer is not valid: {fault}\nAnswer again with only the corrected JSON object."
     return [ev.ModelPrompted(well_formed(text), correction=True, message_id=run.turn.id)]
-
-
-def _trim(run: Run, model: Model, error: ModelError, first_shown: int) -> list[ev.Event]:
-    earlier_shown = len(run.conversation.transcript.starts) - 1 - first_shown
-    if not (isinstance(error, ContextOverflowError) and earlier_shown > 0):
-        return []
-    exchanges = first_shown + (earlier_shown + 1) // 2
-    return [ev.ContextTrimmed(model.name, exchanges, message_id=run.turn.id)]

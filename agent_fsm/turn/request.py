@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from agent_fsm.agents.memory import clip
 from agent_fsm.agents.roles import output_instructions, output_schema
 from agent_fsm.core.attachments import data_url
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.events import RequestStopped
 from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments, well_formed
+from agent_fsm.core.view import clip
 from agent_fsm.core.workflow.position import Position
 from agent_fsm.models.base import ModelSettings, Request, Schema
-from agent_fsm.turn.hooks import apply_hooks
+from agent_fsm.turn.hooks import apply_hooks, apply_memory
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.run import Run
 from agent_fsm.turn.tools import offered_tools
@@ -28,8 +28,10 @@ async def build_request(run: Run, messages: Sequence[Message]) -> Request:
         instructions.append(output_instructions(role.output))
     text = well_formed("\n\n".join(filter(None, instructions)))
     settings = _settings(run, tools) if role.settings.tool_choice else role.settings
-    if run.conversation.transcript.has_files:
-        messages = await _with_content(run, messages)
+    if callable(run.agent.memory):
+        messages = await with_content(run, await apply_memory(run, run.agent.memory, messages))
+    elif run.conversation.transcript.has_files:
+        messages = await with_content(run, messages)
     request = Request(text, messages, tools, output_schema(role.output), settings)
     return await _checked(run, request) if run.hooks("before_model") else request
 
@@ -44,7 +46,7 @@ async def _checked(run: Run, request: Request) -> Request:
     run.withdrawn_tools = {each.name for each in given.tools} - {each.name for each in passed.tools}
     if passed.messages is given.messages:
         return passed
-    return replace(passed, messages=await _with_content(run, passed.messages))
+    return replace(passed, messages=await with_content(run, passed.messages))
 
 
 async def _instructions(run: Run) -> list[str]:
@@ -85,7 +87,7 @@ def _settings(run: Run, tools: Sequence[Schema]) -> ModelSettings:
     )
 
 
-async def _with_content(run: Run, messages: Sequence[Message]) -> list[Message]:
+async def with_content(run: Run, messages: Sequence[Message]) -> list[Message]:
     with run.interruptible():
         return [await _load(run, each) if has_attachments(each) else each for each in messages]
 

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
 from agent_fsm.agents.content import File, Image
-from agent_fsm.agents.memory import clip
 from agent_fsm.agents.results import Rendered
 from agent_fsm.core import decisions
 from agent_fsm.core.errors import DeadlockError, ToolError
 from agent_fsm.core.events import Approval
 from agent_fsm.core.messages import ToolCall, Usage
+from agent_fsm.core.view import clip
 from agent_fsm.turn import user_code
 from agent_fsm.turn.invocation import TimedOutError
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from agent_fsm.agents.context import Context, Scope
-from agent_fsm.agents.memory import clip
 from agent_fsm.agents.overrides import LiveOptions, output_types, with_overrides
 from agent_fsm.agents.roles import Toolset
 from agent_fsm.core.batch import Batch, Decide
@@ -19,6 +18,7 @@ from agent_fsm.core.errors import AgentError, LimitError, TurnCancelledError
 from agent_fsm.core.events import Event, ProgressDelta
 from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Turn
+from agent_fsm.core.view import clip
 from agent_fsm.turn import user_code
 from agent_fsm.turn.interrupts import Interruptible
 from agent_fsm.turn.ports import TurnSession

@@ -16,7 +16,6 @@ from agent_fsm import (
     File,
     Image,
     Limits,
-    ModelError,
     OpenAIChat,
     OpenAIResponses,
     SQLiteStore,
@@ -54,15 +53,6 @@ async def test_a_text_file_from_a_tool_is_cut_like_any_result():
     await machine.process_message("go")
     text = requests(machine)[-1].messages[-1].text
     assert text.startswith("Found it.") and "first 20 of 50 characters" in text
-
-
-async def test_an_image_that_a_server_refuses_does_not_end_every_later_turn():
-    machine = machine_for(call("look"), ModelError("No images."), "ok", tools=[tool(lambda: Image(PNG), name="look")])
-    with pytest.raises(ModelError):
-        await machine.process_message("go")
-    await machine.process_message("next")
-    result = requests(machine)[-1].messages[2]
-    assert (result.images, result.files) == ((), ()) and "left out" in result.text
 
 
 async def test_images_go_with_a_history_a_fork_and_an_export_and_outlive_the_original(store, tmp_path):

@@ -15,7 +15,6 @@ from agent_fsm import (
     Hooks,
     LimitError,
     MemoryStore,
-    ModelError,
     SQLiteStore,
     State,
     TextDelta,
@@ -227,16 +226,12 @@ async def test_an_interrupt_cancels_a_message_that_has_yet_to_start():
 
 async def test_a_message_that_was_stopped_or_refused_does_not_spoil_the_next():
     hooks = Hooks(turn_start=lambda _, text: Cancel("No.") if text == "password" else None)
-    machine = machine_for(errors.ContentFilterError("no"), ModelError("bad image"), "ok", hooks=hooks)
-    for text, images in [("password", []), ("filtered", []), ("look", ["https://example.com/gone.png"])]:
+    machine = machine_for(errors.ContentFilterError("no"), "ok", hooks=hooks)
+    for text in ("password", "filtered"):
         with pytest.raises(errors.AgentError):
-            await machine.process_message(text, images=images)
+            await machine.process_message(text)
     await machine.process_message("next")
-    assert [(message.text, message.images) for message in requests(machine)[-1].messages] == [
-        ("look\n[Its attachments are left out.]", ()),
-        ("next", ()),
-    ]
-    assert len(machine.history) == 5
+    assert texts(requests(machine)[-1].messages) == ["next"] and len(machine.history) == 4
 
 
 @pytest.mark.parametrize("how", ["lagging", "sent again"])

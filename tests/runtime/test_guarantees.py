@@ -21,8 +21,10 @@ from agent_fsm import (
     ModelError,
     RetryPolicy,
     State,
+    Summary,
     TransientModelError,
     Transition,
+    Window,
     Workflow,
     errors,
     events,
@@ -49,6 +51,14 @@ BEHAVIOURS = {
     "cut": lambda: ["half an", TransientModelError("cut")],
     "truncated": lambda: ["half an", errors.TruncatedError("length")],
     "final": lambda: ModelError("no"),
+    "overflow": lambda: errors.ContextOverflowError("long"),
+    "refused": lambda: ModelError("not that", status=400),
+}
+MEMORIES = {
+    "all": lambda: None,
+    "window": lambda: Window(turns=2, tokens=1200),
+    "summary": lambda: Summary(after_tokens=50, keep_turns=1, model=ScriptedModel([repeat_back], repeat=True)),
+    "function": lambda: keep_all,
 }
 HOSTS = st.sampled_from([0, 0, 1])
 
@@ -56,6 +66,16 @@ HOSTS = st.sampled_from([0, 0, 1])
 class Data(BaseModel):
     notes: list[str] = []
     count: int = 0
+
+
+def repeat_back(request):
+    """A summary that would pass on any secret that its writer was shown."""
+    return SECRET if SECRET in request.messages[0].text else "So far."
+
+
+async def keep_all(messages):
+    await ticks(2)
+    return messages
 
 
 class SlowStore(MemoryStore):
@@ -93,11 +113,12 @@ class Interleavings(RuleBasedStateMachine):
         slow=st.booleans(),
         chart=st.sampled_from([True, True, False]),
         guarded=st.booleans(),
+        memory=st.sampled_from(list(MEMORIES)),
     )
-    def open(self, concurrency, slow, chart, guarded):
+    def open(self, concurrency, slow, chart, guarded, memory):
         self.is_guarded = guarded
         self.has_chart = chart
-        self.agent = self.make_agent(concurrency)
+        self.agent = self.make_agent(concurrency).replace(memory=MEMORIES[memory]())
         self.store = SlowStore() if slow else MemoryStore()
         self.clock = FakeClock()
         self.hosts, self.machines = [None, None], [None, None]

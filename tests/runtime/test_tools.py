@@ -163,7 +163,7 @@ async def test_a_generator_function_is_a_tool():
     assert (await result_of(count, call("count", to=2))).text == "[0,1]"
 
 
-@pytest.mark.parametrize("setting", [{"tools": None}, {"retry": None}, {"max_steps": None}, {"memory": 10}])
+@pytest.mark.parametrize("setting", [{"tools": None}, {"retry": None}, {"max_steps": "9"}, {"memory": 10}])
 def test_a_setting_of_the_wrong_type_is_refused_by_name(setting):
     with pytest.raises(errors.ConfigurationError, match=next(iter(setting))):
         agent_for(**setting)

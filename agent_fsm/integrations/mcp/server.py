@@ -16,9 +16,9 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from pydantic import AfterValidator, TypeAdapter
 
 from agent_fsm.agents.content import File, Image
-from agent_fsm.agents.memory import clip
 from agent_fsm.agents.tools import Signature, Tool
 from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.view import clip
 from agent_fsm.core.workflow.checks import TOOL_NAME
 from agent_fsm.core.workflow.data import read_back
 from agent_fsm.extras import needs_extra

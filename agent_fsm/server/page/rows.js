@@ -15,6 +15,15 @@ const progress = (line) => line && h("div.progress", unmasked(line.slice(0, 500)
 const move = (e) => [h("span.node", e.source), h("span.arrow", e.trigger), h("span.node.target", e.target)];
 const note = (...words) => ["note", h("div.head", ...words)];
 
+const startOfHistory = (e) => `the first ${e.first ? count(e.first, "message") : count(e.exchanges, "exchange")}`;
+
+/** What a trim takes out of view, in words. */
+function leftOut(e) {
+  const omitted = e.omitted && `some or all of ${count(e.omitted.length, "message")}`;
+  const parts = [(e.first || e.exchanges) && startOfHistory(e), e.results && "old tool results", omitted];
+  return parts.filter(Boolean).join(" and ");
+}
+
 /** One operation of a data patch, in words. */
 function dataChange([operation, path, value]) {
   const place = path.join(".") || "data";
@@ -101,8 +110,8 @@ const ROWS = {
   TurnResumed: (e) => ["note minor", h("div.head", "Turn resumed", facts(e.owner))],
   ClaimsReleased: (e) => ["note minor", h("div.head", "Left for another process", facts(e.owner))],
   MessageJoined: () => note("The message joined the running turn"),
-  ContextTrimmed: (e) => note(`${e.model} no longer sees the first ${count(e.exchanges, "exchange")}`),
-  HistorySummarised: (e) => [...note(`Summarised the first ${count(e.exchanges, "exchange")}`), text(e.text)],
+  ContextTrimmed: (e) => note(`Trying ${e.model} again without ${leftOut(e)}`),
+  HistorySummarised: (e) => [...note(`Summarised ${startOfHistory(e)}`), text(e.text)],
   SummaryFailed: (e) => ["retry", head("No summary could be made"), failure(e.error)],
   HistoryImported(e, _, session) {
     const lines = e.messages.map((message) => `${message.role}${message.withheld ? " (withheld)" : ""}: ${message.text}`);
