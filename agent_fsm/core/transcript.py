@@ -62,6 +62,8 @@ class Transcript:
     has_withheld: bool = False
     has_files: bool = False
     """With `has_withheld`, this saves a look at every message in the usual case."""
+    markers: dict[int, ToolResult] = field(default_factory=dict, compare=False)
+    """What stands for old results. Each is made once, so that it is serialised once."""
     cache: Any = field(default=None, compare=False)
     """What a memory policy has worked out so far. It holds for as long as messages are only added."""
 

@@ -167,8 +167,14 @@ class View:
             if index in trim.omitted:
                 message = _omit(message, trim.omitted[index])
             if index < trim.results and message.role == "tool" and _saving(message):
-                message = ToolResult(message.call_id, message.name, _OLD_RESULT, message.is_error)
+                message = self._marker(index, message)
             yield index, message
+
+    def _marker(self, index: int, result: ToolResult) -> ToolResult:
+        markers = self.transcript.markers
+        if index not in markers:
+            markers[index] = ToolResult(result.call_id, result.name, _OLD_RESULT, result.is_error)
+        return markers[index]
 
 
 def _saving(result: Message) -> int:
