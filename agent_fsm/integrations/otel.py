@@ -1,5 +1,6 @@
-"""OpenTelemetry spans by the GenAI conventions: `invoke_agent`, `chat` and `execute_tool`."""
+"""OpenTelemetry by the GenAI conventions: spans for turns, model calls and tools, and metrics of model calls."""
 
+import time
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import takewhile
@@ -9,14 +10,15 @@ from urllib.parse import urlsplit
 from pydantic_core import to_json
 
 from agent_fsm.core import events as ev
-from agent_fsm.core.messages import Message, ToolCall, ToolResult, Usage
+from agent_fsm.core.errors import ModelError
+from agent_fsm.core.messages import Message, ToolCall, Usage
 from agent_fsm.extras import needs_extra
 from agent_fsm.models.base import Completion, Model, Request
 from agent_fsm.turn import tracing
 from agent_fsm.turn.run import Run
 
 with needs_extra("otel"):
-    from opentelemetry import trace
+    from opentelemetry import metrics, trace
 
 # The conventions' names for the providers that they know. Any other server is reached through OpenAI's API.
 _PROVIDERS = {
@@ -27,11 +29,19 @@ _PROVIDERS = {
     ".groq.com": "groq",
     ".mistral.ai": "mistral_ai",
 }
+_SECONDS_BUCKETS = [0.01 * 2**power for power in range(14)]
+_TOKEN_BUCKETS = [4**power for power in range(14)]
 
 
-def instrument(tracer_provider: trace.TracerProvider | None = None, *, content: bool = False) -> None:
+def instrument(
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+    *,
+    content: bool = False,
+) -> None:
     """Trace every turn in this process. With `content`, spans hold messages, arguments, results and error text."""
-    tracing.tracer = _Spans(trace.get_tracer("agent_fsm", tracer_provider=tracer_provider), content)
+    tracer = trace.get_tracer("agent_fsm", tracer_provider=tracer_provider)
+    tracing.tracer = _Spans(tracer, metrics.get_meter("agent_fsm", meter_provider=meter_provider), content)
 
 
 def uninstrument() -> None:
@@ -40,8 +50,20 @@ def uninstrument() -> None:
 
 
 class _Spans(tracing.Tracer):
-    def __init__(self, tracer: trace.Tracer, content: bool) -> None:
+    def __init__(self, tracer: trace.Tracer, meter: metrics.Meter, content: bool) -> None:
         self._tracer, self._content = tracer, content
+        self._duration = meter.create_histogram(
+            "gen_ai.client.operation.duration",
+            "s",
+            "GenAI operation duration.",
+            explicit_bucket_boundaries_advisory=_SECONDS_BUCKETS,
+        )
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            "{token}",
+            "Number of input and output tokens used.",
+            explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
+        )
 
     async def turn(self, run: Run, work: Awaitable[None]) -> None:
         conversation, turn, before = run.conversation, run.turn, run.turn.spent.usage
@@ -77,16 +99,36 @@ class _Spans(tracing.Tracer):
                 _set(
                     span, {"gen_ai.system_instructions": _json(instructions), "gen_ai.input.messages": _json(messages)}
                 )
-            completion = await work
+            completion = await self._measured(span, model, work)
             reason = "tool_call" if completion.message.tool_calls else "stop"
-            _set(span, _usage(completion.usage) | {"gen_ai.response.finish_reasons": [reason]})
+            _set(span, {"gen_ai.response.finish_reasons": [reason], "gen_ai.response.id": completion.id})
             if self._content:
                 _set(
                     span, {"gen_ai.output.messages": _json([_message(completion.message) | {"finish_reason": reason}])}
                 )
             return completion
 
-    async def tool(self, run: Run, call: ToolCall, work: Awaitable[ToolResult | None]) -> ToolResult | None:
+    async def _measured(self, span: trace.Span, model: Model, work: Awaitable[Completion]) -> Completion:
+        """Record a call's duration, and the tokens that it reported even if it failed."""
+        attributes = {"gen_ai.operation.name": "chat", **_about(model)}
+        started, usage, failure = time.perf_counter(), Usage(), {}
+        try:
+            completion = await work
+            usage, attributes["gen_ai.response.model"] = completion.usage, completion.model
+            return completion
+        except BaseException as error:
+            failure = {"error.type": type(error).__name__}
+            usage = error.usage if isinstance(error, ModelError) else usage
+            raise
+        finally:
+            attributes = _known(attributes)
+            span.set_attributes(attributes | _usage(usage))
+            self._duration.record(time.perf_counter() - started, attributes | failure)
+            for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+                if count is not None:
+                    self._tokens.record(count, attributes | {"gen_ai.token.type": kind})
+
+    async def tool(self, run: Run, call: ToolCall, work: Awaitable[tracing.ToolEnd]) -> tracing.ToolEnd:
         attributes = {
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.type": "function",
@@ -94,12 +136,12 @@ class _Spans(tracing.Tracer):
             "gen_ai.tool.call.arguments": call.arguments if self._content else None,
         }
         with self._span(run, "execute_tool", call.name, attributes) as span:
-            result = await work
+            result, error_type = await work
             if result and result.is_error:
-                self._fail(span, "ToolError", result.text)
+                self._fail(span, error_type.__name__, result.text)
             elif result and self._content:
                 span.set_attribute("gen_ai.tool.call.result", result.text)
-            return result
+            return result, error_type
 
     @contextmanager
     def _span(
@@ -110,8 +152,7 @@ class _Spans(tracing.Tracer):
         attributes: Mapping[str, Any],
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     ) -> Iterator[trace.Span]:
-        known = {name: value for name, value in attributes.items() if value is not None}
-        known |= {"gen_ai.operation.name": operation, "gen_ai.conversation.id": run.session.id}
+        known = _known(attributes) | {"gen_ai.operation.name": operation, "gen_ai.conversation.id": run.session.id}
         # The SDK would record an exception's text, and a server's error may quote the prompt.
         with self._tracer.start_as_current_span(
             f"{operation} {subject}".strip(),
@@ -131,8 +172,12 @@ class _Spans(tracing.Tracer):
         span.set_status(trace.StatusCode.ERROR, message if self._content else None)
 
 
+def _known(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
 def _set(span: trace.Span, attributes: Mapping[str, Any]) -> None:
-    span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+    span.set_attributes(_known(attributes))
 
 
 def _about(model: Model) -> dict[str, Any]:
@@ -151,6 +196,7 @@ def _usage(usage: Usage, before: Usage = Usage()) -> dict[str, Any]:
         "input_tokens": "input_tokens",
         "output_tokens": "output_tokens",
         "cached_tokens": "cache_read.input_tokens",
+        "cache_write_tokens": "cache_creation.input_tokens",
         "reasoning_tokens": "reasoning.output_tokens",
     }
     counts = ((name, getattr(usage, field), getattr(before, field)) for field, name in names.items())

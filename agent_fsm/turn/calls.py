@@ -19,7 +19,7 @@ from agent_fsm.core.errors import InputError
 from agent_fsm.core.messages import ToolCall, ToolResult, Usage, well_formed
 from agent_fsm.core.transcript import withheld_result
 from agent_fsm.turn import tracing, user_code
-from agent_fsm.turn.children import run_child
+from agent_fsm.turn.children import run_child, stop_child
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.invocation import invoke, within_timeout
@@ -124,13 +124,17 @@ class _Finish:
         ]
 
 
-async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> ToolResult | None:
+async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> tracing.ToolEnd:
     """Call the tool, and pass its result through the hooks before anything can store or show it."""
     started, limit = run.session.clock.now(), run.agent.limits.result_chars
     report = await report_of(item.call, _invoke(run, item, finish.scope), limit, item.tool.timeout)
     if report.approvals:
         finish.approvals = report.approvals
-        return None
+        return None, report.error_type
+    if report.error_type is TimeoutError and isinstance(item.tool.function, Subagent):
+        # Left alone, it would go on spending, and none of that would be counted.
+        stopped = await stop_child(run, item.tool.function.agent, item.call.id, report.text)
+        report.usage = stopped.usage
     finish.result = _result(item, report)
     finish.has_succeeded = report.has_returned
     finish.seconds = round(run.session.clock.now() - started, 4)
@@ -139,7 +143,7 @@ async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> ToolResul
         finish.merge(run.conversation)
         unchecked, finish.result = finish.result, withheld_result(finish.result)
         finish.result = await apply_hooks(run, "after_tool", unchecked, item.call.id)
-    return finish.result
+    return finish.result, report.error_type
 
 
 def _invoke(run: Run, item: Cleared, scope: Scope) -> Awaitable[Any]:

@@ -5,7 +5,7 @@ pause or a crash does not start over: it finds the message, and waits for its ou
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from agent_fsm.agents.agent import Agent, Subagent
 from agent_fsm.agents.memory import clip
@@ -17,9 +17,12 @@ from agent_fsm.core.errors import AgentError, ToolError
 from agent_fsm.core.messages import ToolResult
 from agent_fsm.core.transcript import withheld_result
 from agent_fsm.turn import user_code
+from agent_fsm.turn.budgets import cost_left, tokens_left
 from agent_fsm.turn.ports import Child
 from agent_fsm.turn.results import Report
 from agent_fsm.turn.run import Run
+
+N = TypeVar("N", int, float)
 
 
 async def run_child(run: Run, agent: Agent[Any], call_id: str, task: str) -> Report:
@@ -57,7 +60,7 @@ async def cancel_children(run: Run, reason: str) -> None:
             tool = run.role.tools.by_name.get(call.name)
             if tool is None or not isinstance(tool.function, Subagent):
                 continue
-            report = await _cancel(await _open(run, tool.function.agent, call.id), call.id, reason)
+            report = await stop_child(run, tool.function.agent, call.id, reason)
         except AgentError as error:
             user_code.log_failure(f"Cancelling the agent behind tool '{call.name}'", error)
             continue
@@ -68,7 +71,9 @@ async def cancel_children(run: Run, reason: str) -> None:
         run.record(ev.ToolFinished(result, usage=report.usage, message_id=run.turn.id))
 
 
-async def _cancel(child: Child, call_id: str, reason: str) -> Report:
+async def stop_child(run: Run, agent: Agent[Any], call_id: str, reason: str) -> Report:
+    """Cancel a call's child, unless it has ended."""
+    child = await _open(run, agent, call_id)
     if not child.conversation.knows(call_id):
         return Report("Not run: the turn ended first.", is_error=True)
     await child.cancel(call_id, reason)
@@ -76,19 +81,31 @@ async def _cancel(child: Child, call_id: str, reason: str) -> Report:
 
 
 async def _open(run: Run, agent: Agent[Any], call_id: str) -> Child:
-    """The child gets the caller's deps if it has none, and no more tokens than the caller has left."""
-    limits = run.agent.limits
-    budgets = [
-        (agent.limits.tokens, 0),
-        (limits.tokens, run.turn.spent.tokens),
-        (limits.conversation_tokens, run.conversation.tokens),
-    ]
-    left = [max(0, limit - spent) for limit, spent in budgets if limit is not None]
-    tokens = min(left, default=None)
+    """The child gets the caller's deps and prices where it has none, and no more than the caller has left."""
+    cost = await cost_left(run)
+    limits = replace(
+        agent.limits,
+        tokens=_least(agent.limits.tokens, tokens_left(run)),
+        cost=_least(agent.limits.cost, cost and cost / _sharing(run)),
+    )
     deps = run.role.deps if agent.deps is None else agent.deps
-    if tokens != agent.limits.tokens or deps is not agent.deps:
-        agent = agent.replace(deps=deps, limits=replace(agent.limits, tokens=tokens))
+    prices = {**run.agent.prices, **agent.prices}
+    if limits != agent.limits or deps is not agent.deps or prices != agent.prices:
+        agent = agent.replace(deps=deps, limits=limits, prices=prices)
     return await run.session.open_child(call_id, agent)
+
+
+def _least(own: N | None, callers: N | None) -> N | None:
+    return min((limit for limit in (own, callers) if limit is not None), default=None)
+
+
+def _sharing(run: Run) -> int:
+    """How many children share what is left. Side by side, none can see what the others spend."""
+    if (run.turn.overrides.tool_concurrency or run.agent.tool_concurrency) == 1:
+        return 1
+    names = [call.call.name for call in run.turn.calls.values() if call.result is None]
+    tools = [run.role.tools.by_name.get(name) for name in names]
+    return max(1, sum(isinstance(tool.function, Subagent) for tool in tools if tool))
 
 
 def _report(reply: Reply[Any]) -> Report:
@@ -96,4 +113,4 @@ def _report(reply: Reply[Any]) -> Report:
         return Report(reply.text, usage=reply.usage, approvals=reply.pending_approvals)
     called = ", ".join(result.name for result in reply.tool_results) or "none"
     text = f"The agent did not finish: {reply.error} Tools that it had called: {called}."
-    return Report(text, is_error=True, usage=reply.usage)
+    return Report(text, is_error=True, usage=reply.usage, error_type=type(reply.error))

@@ -25,6 +25,8 @@ class Report:
     approvals: tuple[Approval, ...] = ()
     has_returned: bool = False
     """The tool returned, even if its value can't be sent. Its writes to the workflow's data count."""
+    error_type: type[BaseException] = ToolError
+    """What it failed with, if it did."""
 
 
 async def report_of(
@@ -37,11 +39,12 @@ async def report_of(
         value = await running
     except TimedOutError:
         result = decisions.unknown_outcome(call, f"the tool did not finish in {timeout} seconds.")
-        return Report(result.text, is_error=True)
+        return Report(result.text, is_error=True, error_type=TimeoutError)
     except (ToolError, DeadlockError) as error:
-        return Report(clip(str(error), limit), is_error=True)
+        return Report(clip(str(error), limit), is_error=True, error_type=type(error))
     except Exception as error:
-        return Report(str(user_code.blame(f"The tool '{call.name}'", error)), is_error=True)
+        blamed = user_code.blame(f"The tool '{call.name}'", error)
+        return Report(str(blamed), is_error=True, error_type=type(error))
     if isinstance(value, Report):
         return value
     return Report(value.text, value.is_error, value.content, has_returned=True)

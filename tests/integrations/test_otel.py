@@ -1,15 +1,28 @@
 import json
 
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from agent_fsm import Agent, ChatAgentStateMachine, ModelError, OpenAIChat, ToolError, tool
+from agent_fsm import (
+    Agent,
+    AssistantMessage,
+    ChatAgentStateMachine,
+    ModelError,
+    OpenAIChat,
+    ToolError,
+    Usage,
+    errors,
+    tool,
+)
 from agent_fsm.integrations.otel import instrument, uninstrument
+from agent_fsm.models.base import Completion
 from agent_fsm.testing import call
-from tests.support import QUICK, agent_for, machine_for
+from tests.support import QUICK, Gate, agent_for, machine_for
 from tests.wire_server import WireServer, answer, plain, tool_calls
 
 
@@ -110,3 +123,44 @@ async def test_an_agent_used_as_a_tool_nests_under_the_call_and_nothing_is_trace
     uninstrument()
     await machine.process_message("again")
     assert len(spans()) == count
+
+
+async def test_model_calls_have_metrics_and_the_responses_model_id_and_cache_counts(traced):
+    provider, spans = traced
+    instrument(provider, MeterProvider([reader := InMemoryMetricReader()]))
+    billed = errors.TransientModelError("cut")
+    billed.usage = Usage(7)
+    whole = Completion(AssistantMessage("ok"), Usage(100, 5, 60, cache_write_tokens=30), "dated", "resp_1")
+    await machine_for(billed, whole).process_message("go")
+    failed, answered, _ = (span.attributes for span in spans())
+    assert failed["gen_ai.usage.input_tokens"] == 7
+    assert (answered["gen_ai.response.model"], answered["gen_ai.response.id"]) == ("dated", "resp_1")
+    assert [answered[f"gen_ai.usage.cache_{kind}.input_tokens"] for kind in ("read", "creation")] == [60, 30]
+
+    found = {each.name: each for each in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics}
+    duration, tokens = found["gen_ai.client.operation.duration"], found["gen_ai.client.token.usage"]
+    assert (duration.unit, tokens.unit) == ("s", "{token}")
+    common = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "ScriptedModel",
+        "gen_ai.request.model": "scripted",
+    }
+    assert [point.attributes for point in duration.data.data_points] == [
+        common | {"error.type": "TransientModelError"},
+        common | {"gen_ai.response.model": "dated"},
+    ]
+    points = tokens.data.data_points
+    assert [(p.attributes["gen_ai.token.type"], p.sum) for p in points] == [("input", 7), ("input", 100), ("output", 5)]
+    assert (duration.data.data_points[0].explicit_bounds[-1], points[0].explicit_bounds[-1]) == (81.92, 67108864)
+
+
+async def test_a_failed_tool_has_the_type_of_its_own_error(traced):
+    _, spans = traced
+    tools = [
+        tool(lambda: {}["PRIVATE"], name="broken"),
+        tool(Gate().__call__, name="slow", timeout=0.01),
+        agent_for(errors.QuotaError("no")).as_tool("ask", "Ask."),
+    ]
+    await machine_for([call("broken"), call("slow"), call("ask", task="x")], "ok", tools=tools).process_message("go")
+    kinds = [span.attributes["error.type"] for span in spans() if span.name.startswith("execute_tool")]
+    assert kinds == ["KeyError", "TimeoutError", "QuotaError"]
