@@ -102,6 +102,8 @@ class Session:
                 self._conclude(event, update.reply.text if update.reply else "")
                 if update.reply and (parts := wording.withheld(update.reply.messages)):
                     self._err.say(*parts, lead="  ")
+                if update.reply:
+                    self._view.sum_up(update.reply.usage, self.machine.usage)
             if barged_in and isinstance(event, ev.StateChanged) and event.chart == "lifecycle":
                 barged_in = event.target not in IDLE_STATES
                 if not barged_in:

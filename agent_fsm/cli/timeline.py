@@ -41,7 +41,7 @@ class _Timeline:
             if conversation.visit:
                 self._spent["workflow"][conversation.visit.state] += elapsed
             conversation.apply_stored([event], f"Conversation {self._id!r}")
-            if parts := _said(event) or wording.describe(event):
+            if parts := _said(event) or [*wording.describe(event), *_billed(event)]:
                 day, time = wording.moment(event.time).split()
                 if day != self._day:
                     self._day = day
@@ -67,6 +67,15 @@ class _Timeline:
             width = max((len(one_line(state)) for state in states), default=0)
             for state, seconds in states.items():
                 say(f"  {one_line(state):<{width}}  {wording.duration(seconds):>8}")
+
+
+def _billed(event: ev.Event) -> list[Part]:
+    """What a model call that gave no reply still used."""
+    if isinstance(event, ev.ModelFailed | ev.HistorySummarised | ev.SummaryFailed):
+        usage = event.usage
+        if usage and (usage.total_tokens or usage.cost):
+            return [(f" · {wording.tokens(usage)}", "dim")]
+    return []
 
 
 def _said(event: ev.Event) -> list[Part]:

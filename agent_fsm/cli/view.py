@@ -3,7 +3,9 @@
 from agent_fsm.cli import wording
 from agent_fsm.cli.terminal import Part, Screen
 from agent_fsm.core import events as ev
+from agent_fsm.core.bills import in_dollars
 from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.core.usage import Usage
 
 _EXCERPT = 200
 
@@ -60,6 +62,13 @@ class View:
                 pass
             case _:
                 self._note(wording.describe(event, _EXCERPT))
+
+    def sum_up(self, turn: Usage, conversation: Usage) -> None:
+        """A turn's last line: what it used, and what the conversation has cost."""
+        if self._notes and (turn.total_tokens or turn.cost):
+            total = conversation.cost
+            so_far = f" · {in_dollars(total)} so far" if total and total != turn.cost else ""
+            self._note([(f"· {wording.tokens(turn)}{so_far}", "dim")])
 
     def _finish(self, text: str) -> None:
         """Complete a reply. Its deltas are missing if another process made it, or if this reader fell behind."""

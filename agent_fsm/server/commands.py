@@ -102,9 +102,9 @@ class Commands:
         if not wait:
             return wire.json_response({"status": "accepted", "message_id": ticket.message_id}, 202)
         try:
-            return wire.reply_response(await ticket)
+            return await wire.reply_response(await ticket)
         except AgentError as error:
-            return wire.error_response(error, message_id=ticket.message_id)
+            return await wire.failure_response(error, message_id=ticket.message_id)
 
     async def cancel(self, request: Request) -> Response:
         cancel, machine = await wire.body(request, _Cancel, self._limit), await self._begun(request)
@@ -112,17 +112,19 @@ class Commands:
 
     async def approve(self, request: Request) -> Response:
         decision, machine = await wire.body(request, _Approve, self._limit), await self._begun(request)
-        return wire.reply_response(await self._see_through(machine.approve(decision.id, arguments=decision.arguments)))
+        return await wire.reply_response(
+            await self._see_through(machine.approve(decision.id, arguments=decision.arguments))
+        )
 
     async def deny(self, request: Request) -> Response:
         decision, machine = await wire.body(request, _Deny, self._limit), await self._begun(request)
-        return wire.reply_response(await self._see_through(machine.deny(decision.id, decision.reason)))
+        return await wire.reply_response(await self._see_through(machine.deny(decision.id, decision.reason)))
 
     async def fire(self, request: Request) -> Response:
         move = await wire.body(request, _Fire, self._limit)
         machine = await self._host.open(wire.conversation_id(request))
         reply = await self._see_through(machine.fire(move.trigger, move.payload, message_id=move.message_id))
-        return wire.reply_response(reply)
+        return await wire.reply_response(reply)
 
     async def fork(self, request: Request) -> Response:
         fork, id = await wire.body(request, _Fork, self._limit), wire.conversation_id(request)

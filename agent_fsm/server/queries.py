@@ -101,7 +101,7 @@ class Queries:
             moves = _legal_moves(Position(workflow, conversation)) if workflow else []
         except AgentError as error:  # A guard that raises must not hide the conversation from whoever debugs it.
             moves, fault = [], Failure.of(error)
-        return {
+        state = {
             "id": replay.id,
             "seq": conversation.seq,
             "state": conversation.state,
@@ -112,10 +112,11 @@ class Queries:
             "pending_approvals": turn.pending_approvals if turn else [],
             "queue_size": len(conversation.queue.waiting),
             "deadline": deadline and {"trigger": deadline.trigger, "at": deadline.at},
-            "usage": wire.usage_json(conversation.usage),
             "parent": conversation.parent,
             "withheld_messages": _withheld(conversation) if conversation.transcript.has_withheld else [],
-        }, charts
+        }
+        # This comes last, as the fold is good only until the next await.
+        return state | {"usage": await wire.usage_json(conversation.usage)}, charts
 
 
 def _withheld(conversation: Conversation) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from pydantic import Field
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from sse_starlette import EventSourceResponse
 from starlette.requests import Request
 from starlette.responses import Response
@@ -21,6 +21,7 @@ from agent_fsm.server import wire
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import Store
 from agent_fsm.stores.reading import follow
+from agent_fsm.turn.budgets import cost_of
 
 KEEP_ALIVE_SECONDS = 15
 
@@ -59,12 +60,12 @@ async def _frames(id: str, source: Subscription[ev.Event] | AsyncGenerator[ev.Ev
     async with aclosing(source) as events:
         try:
             async for event in events:
-                yield _frame(event)
+                yield await _frame(event)
         except AgentError as error:  # The status has been sent. The client meets the cause when it reconnects.
             log(logging.WARNING, "event_stream_ended", conversation_id=id, error=str(error))
 
 
-def _frame(event: ev.Event) -> bytes:
+async def _frame(event: ev.Event) -> bytes:
     if isinstance(event, ev.Delta):
         fields = {"message_id": event.message_id, "text": well_formed(event.text), "attempt": event.attempt}
         if isinstance(event, ev.ProgressDelta):
@@ -72,6 +73,11 @@ def _frame(event: ev.Event) -> bytes:
         data = to_json({"type": type(event).__name__, **fields})
     else:
         data = codec.encode(event, content=False)
+        usage = getattr(event, "usage", None)
+        if usage and (cost := await cost_of(usage)) is not None:
+            stored = from_json(data)
+            stored["usage"]["cost"] = cost
+            data = to_json(stored)
     if not data.isascii():  # These end no line in an event stream, but they do in Python's HTTP clients.
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)

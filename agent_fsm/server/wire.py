@@ -19,6 +19,7 @@ from agent_fsm.core.events import Status
 from agent_fsm.core.messages import Usage
 from agent_fsm.core.workflow.data import describe
 from agent_fsm.runtime.inputs import check_id
+from agent_fsm.turn.budgets import cost_of
 
 _STATUSES: dict[type, int] = {
     errors.InputError: 400,
@@ -34,6 +35,7 @@ _STATUSES: dict[type, int] = {
     errors.MachineClosedError: 503,
     errors.StoreError: 503,
 }
+_COUNTS = [name for name in (*Usage.__slots__, "total_tokens") if name not in ("reported_cost", "bill")]
 _LEFT_OUT = {"tool_results": {"__all__": {"files": {"__all__": {"data", "urls_before"}}}}}
 
 
@@ -108,13 +110,13 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
 
 
-def usage_json(usage: Usage) -> dict[str, int | None]:
-    return {name: getattr(usage, name) for name in (*Usage.__slots__, "total_tokens")}
+async def usage_json(usage: Usage) -> dict[str, float | None]:
+    return {name: getattr(usage, name) for name in _COUNTS} | {"cost": await cost_of(usage)}
 
 
-def reply_response(reply: Reply[Any]) -> Response:
+async def reply_response(reply: Reply[Any]) -> Response:
     names = "status", "text", "output", "message_id", "workflow_state", "pending_approvals", "tool_results", "reasoning"
-    content = {name: getattr(reply, name) for name in names} | {"usage": usage_json(reply.usage)}
+    content = {name: getattr(reply, name) for name in names} | {"usage": await usage_json(reply.usage)}
     return Response(to_json(content, inf_nan_mode="null", exclude=_LEFT_OUT), media_type="application/json")
 
 
@@ -131,6 +133,13 @@ def error_response(error: Exception, **more: object) -> Response:
     return json_response({**more, "error": Failure.of(error)}, status, {"retry-after": "1"} if status == 429 else None)
 
 
+async def failure_response(error: Exception, **more: object) -> Response:
+    """An error and, if it ended a turn, what the turn used."""
+    if isinstance(error, AgentError) and error.message_id is not None:
+        more["usage"] = await usage_json(error.turn_usage)
+    return error_response(error, **more)
+
+
 async def on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         error = InputError("The client left before it had sent the whole body.")
@@ -138,4 +147,4 @@ async def on_error(request: Request, error: Exception) -> Response:
         error.detail = f"{request.scope['path']} takes {(error.headers or {}).get('Allow')}, not {request.method}."
     elif isinstance(error, HTTPException) and error.detail == "Not Found":
         error.detail = f"There is no route {request.method} {request.scope['path']}. Write a slash in an id as %2F."
-    return error_response(error)
+    return await failure_response(error)

@@ -77,4 +77,5 @@ impatient = Agent(
         [Transition("expire", "Waiting", "Late", after=2), Transition("end", "Late", "End", by="app")],
     ),
 )
+priced = agent.replace(prices={"own": "openai:gpt-4o-mini"})
 guarded = Agent("openai:own", tools=[survey], hooks=Hooks(turn_start=_no_secrets, after_model=_no_secrets))

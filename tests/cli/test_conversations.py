@@ -188,3 +188,14 @@ def test_bad_files_and_ids_get_one_line(shell, hello):
     assert "secret" not in shell.refusal("conversations", "list", "--store", "mysql://me:secret@127.0.0.1/db")
     assert (shell.folder / "bots.py").read_bytes() == source
     assert not (shell.folder / "new.db").exists()
+
+
+def test_chat_and_the_timeline_show_cost_where_it_is_known(shell, serve):
+    serve(answer("Hi."))
+    notes = shell.run("chat", "bots:priced", "-v", "-c", "me", input="One.\nTwo.").stderr.splitlines()
+    each = "10 tokens in, 5 out · $0.0000045"
+    assert [line for line in notes if "tokens" in line] == [f"  · {each}", f"  · {each} · $0.000009 so far"]
+    assert "$" not in shell.run("chat", "bots:agent", "-v", "-c", "me", input="Three.").stderr
+    lines = shell.run("conversations", "show", "me").stdout.splitlines()
+    assert [line.endswith(each) for line in lines if "tokens" in line] == [True, True, False, False]
+    assert "Ready · 3 messages · 30 tokens in, 15 out" in lines

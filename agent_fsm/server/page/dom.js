@@ -61,9 +61,18 @@ export function size(bytes) {
   return bytes < 1e6 ? `${(bytes / 1e3).toFixed(1)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
 }
 
+/** To the cent from $1 up, and below that to three significant digits. */
+function dollars(amount) {
+  const inCents = amount >= 1 || Number(amount.toPrecision(3)) === Number(amount.toFixed(2));
+  const digits = inCents ? {} : { maximumSignificantDigits: 3 };
+  return amount.toLocaleString("en", { style: "currency", currency: "USD", ...digits });
+}
+
+/** The counts, and their cost if it is known. */
 export function tokens(usage) {
-  if (usage?.input_tokens == null && usage?.output_tokens == null) return "";
-  return `${count(usage.input_tokens ?? 0, "token")} in, ${number(usage.output_tokens ?? 0)} out`;
+  if (usage?.input_tokens == null && usage?.output_tokens == null) return usage?.cost ? dollars(usage.cost) : "";
+  const cost = usage.cost == null ? "" : ` · ${dollars(usage.cost)}`;
+  return `${count(usage.input_tokens ?? 0, "token")} in, ${number(usage.output_tokens ?? 0)} out${cost}`;
 }
 
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
