@@ -1,12 +1,14 @@
 """The public names. Import them from `agent_fsm`."""
 
 from agent_fsm import errors, events
-from agent_fsm.agents.agent import Agent, Limits
+from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.content import File, Image
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.goals import goal
 from agent_fsm.agents.hooks import Cancel, Deny, Hooks
+from agent_fsm.agents.limits import Limits
 from agent_fsm.agents.memory import Summary, Window
+from agent_fsm.agents.prices import Price
 from agent_fsm.agents.reply import Reply
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.tools import tool
@@ -71,6 +73,7 @@ __all__ = [
     "OpenAIChat",
     "OpenAIResponses",
     "PostgresStore",
+    "Price",
     "ProgressDelta",
     "Query",
     "QueueFullError",

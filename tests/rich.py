@@ -94,6 +94,7 @@ def rich_agent(effects, *, first_time=False, renamed=False):
         workflow=workflow,
         hooks=Hooks(turn_start=lambda *_: None, before_model=screen),
         retry=RetryPolicy(first_wait=0),
+        prices={"scripted": "openai:gpt-4o"},
         memory=Summary(after_tokens=0, keep_turns=3, model=writer),
     )
     return agent, reached, release

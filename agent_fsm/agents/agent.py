@@ -1,14 +1,16 @@
 """An agent: everything about a conversation that is not the conversation."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, NoReturn, Self
 
 from typing_extensions import TypeForm, TypeVar
 
 from agent_fsm.agents.hooks import Hooks, as_hooks
+from agent_fsm.agents.limits import Limits
 from agent_fsm.agents.memory import Memory, Summary, Window, takes_context
+from agent_fsm.agents.prices import Prices, prepare_prices
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.roles import Instructions, Role, Roles, Toolset, output_shape, prepare_tools
 from agent_fsm.agents.tools import Tool, ToolSource
@@ -23,29 +25,6 @@ Output = TypeVar("Output", default=None)
 
 MAX_NAME_CHARS = 512
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
-    """Budgets, where None is no limit. A turn that has used one up fails with a LimitError."""
-
-    tokens: int | None = None
-    """Input and output tokens in one turn. No model call starts once they are spent."""
-    conversation_tokens: int | None = None
-    seconds: float | None = None
-    """The length of one turn, not counting pauses for approval."""
-    result_chars: int | None = 100_000
-    """A longer tool result is cut, with a marker."""
-    output_corrections: int = 2
-    """How often invalid structured output goes back to the model."""
-
-    def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if value is not None and not (isinstance(value, int | float) and value >= 0):
-                raise ConfigurationError(
-                    f"Limits({name}={value!r}) must be a number, and can't be negative."
-                )
-
-
 _KINDS: dict[str, Any] = {
     "name": str,
     "former_names": list | tuple,
@@ -55,6 +34,7 @@ _KINDS: dict[str, Any] = {
     "settings": ModelSettings,
     "retry": RetryPolicy,
     "limits": Limits,
+    "prices": Mapping,
     "max_steps": int | None,
     "tool_concurrency": int,
 }
@@ -83,6 +63,8 @@ class Agent(Generic[Output]):
     settings: ModelSettings = ModelSettings()
     retry: RetryPolicy = RetryPolicy()
     limits: Limits = Limits()
+    prices: Prices = field(default_factory=dict)
+    """By model name, for models that have no list price, or another for you."""
     max_steps: int | None = 20
     """Model replies in one turn. None is no limit."""
     tool_concurrency: int = 1
@@ -113,6 +95,7 @@ class Agent(Generic[Output]):
         prepared = vars(self)
         prepared["model"] = resolve_model(self.model)
         prepared["tools"] = prepare_tools(self.tools)
+        prepared["prices"] = prepare_prices(self.prices)
         prepared["retry"] = dataclasses.replace(
             self.retry, fallbacks=tuple(map(resolve_model, self.retry.fallbacks))
         )

@@ -91,6 +91,8 @@ Prices: TypeAlias = Mapping[str, Price | str]
 
 _FREE = Price(0, 0, search=0)
 _MAX_NAME_CHARS = 200
+_NO_ADDRESS = "://"
+"""A custom model, or a server that is no vendor's."""
 
 
 def prepare_prices(prices: Prices) -> Prices:
@@ -124,13 +126,14 @@ def price_of(model: Model, given: Prices, answered: str | None = None) -> Price 
     if is_local or getattr(model, "is_free", False):
         return _FREE
     url = getattr(endpoint, "url", None)
-    return _vendors_price(url, name, answered) if isinstance(url, str) else None
+    return _vendors_price(url if isinstance(url, str) else _NO_ADDRESS, name, answered)
 
 
 @lru_cache(maxsize=256)
 def _vendors_price(url: str, name: str, answered: str | None) -> ListPrice | None:
     """It is cached so that calls share their names, which a conversation keeps."""
-    if not url.startswith("https://"):
-        return None
     answered = answered and well_formed(answered[:_MAX_NAME_CHARS])
-    return ListPrice(url, (answered, name) if answered and answered != name else (name,))
+    names = (answered, name) if answered and answered != name else (name,)
+    if url.startswith("https://"):
+        return ListPrice(url, names)
+    return ListPrice(_NO_ADDRESS, names) if price_list.maker_of(names) else None

@@ -64,6 +64,7 @@ def reply_to(
         error = error or outcome.error.to_error()
         error.history = tuple(history[: outcome.end])
         error.message_id = message_id
+        error.turn_usage = outcome.usage
     else:
         text, output, error = _answer(messages, outcome.answers, output_type)
     return Reply(

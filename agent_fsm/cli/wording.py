@@ -8,6 +8,7 @@ from pydantic_core import to_json
 from agent_fsm.cli.terminal import Part, count, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.attachments import Attachment
+from agent_fsm.core.bills import in_dollars
 from agent_fsm.core.messages import Message, ToolResult, Usage
 from agent_fsm.core.transcript import opens_withheld
 
@@ -27,8 +28,9 @@ def moment(time: float) -> str:
 
 def tokens(usage: Usage) -> str:
     if usage.total_tokens is None:
-        return "tokens not reported"
-    return f"{count(usage.input_tokens or 0, 'token')} in, {usage.output_tokens or 0:,} out"
+        return f"tokens not reported · {in_dollars(usage.cost)}" if usage.cost else "tokens not reported"
+    cost = "" if usage.cost is None else f" · {in_dollars(usage.cost)}"
+    return f"{count(usage.input_tokens or 0, 'token')} in, {usage.output_tokens or 0:,} out{cost}"
 
 
 def as_json(value: object, limit: int | None = None) -> str:

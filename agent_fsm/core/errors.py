@@ -14,6 +14,8 @@ class AgentError(Exception):
     """What the model had said of an answer that it did not finish."""
     message_id: str | None = None
     """The message whose outcome this is. It is None if the error only refused a call."""
+    turn_usage: Usage = NO_USAGE
+    """If this error ended a turn, all that the turn used."""
 
 
 # The program's fault.

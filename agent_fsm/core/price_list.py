@@ -1,5 +1,6 @@
 """Vendors' list prices, from `genai-prices`. It is slow to import, so that waits until a price is asked for."""
 
+import re
 from bisect import bisect_left
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -15,6 +16,13 @@ PERIOD_SECONDS = 1800
 """Listed prices change only on the hour or the half hour."""
 TIERS = (32_000, 100_000, 128_000, 199_999, 200_000, 256_000, 272_000, 512_000, 524_288)
 """Every size of input above which some listed price changes."""
+
+_MAKERS = (
+    ("openai", r"gpt-\d|o\d"),
+    ("anthropic", "claude-"),
+    ("google", "gemini-"),
+    ("x-ai", "grok-"),
+)
 
 
 class Calls(NamedTuple):
@@ -48,7 +56,7 @@ def cost(calls: Calls) -> float | None:
     """US dollars, or None if the list lacks the model, or the price of a search that it ran."""
     from genai_prices import Usage
 
-    provider = find_vendor(calls.vendor)
+    provider = find_vendor(calls.vendor) or find_vendor(maker_of(calls.names) or calls.vendor)
     model = find_model(provider, calls.names) if provider else None
     if provider is None or model is None:
         return None
@@ -73,8 +81,13 @@ def cost(calls: Calls) -> float | None:
     return float(priced.total_price * calls.number)
 
 
+def maker_of(names: tuple[str, ...]) -> str | None:
+    """Who sells a model that nobody else can host, whatever gateway it is reached through."""
+    found = (maker for name in names for maker, start in _MAKERS if re.match(start, name))
+    return next(found, None)
+
+
 def find_vendor(vendor: str) -> "Provider | None":
-    """A model's name never decides this: anyone may serve a model under a well-known name."""
     from genai_prices.data_snapshot import get_snapshot
 
     name, url = (None, vendor) if "://" in vendor else (vendor, None)

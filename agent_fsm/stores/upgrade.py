@@ -8,7 +8,8 @@ Each store's `schema.py` adds the new columns to its tables.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from agent_fsm.core.events import Event
+from agent_fsm.core.bills import UNKNOWN
+from agent_fsm.core.events import Event, HistorySummarised, ModelResponded
 
 _MISSING_IN_FORMAT_1 = {"format": "1", "agent": "CAST(NULL AS text)"}
 
@@ -25,7 +26,14 @@ def from_format_1(events: list[Event]) -> list[Event]:
     for event in events[1:]:
         same_append = event.time == upgraded[-1].time
         upgraded.append(replace(event, continues=True) if same_append else event)
-    return upgraded
+    return [_with_unknown_cost(event) for event in upgraded]
+
+
+def _with_unknown_cost(event: Event) -> Event:
+    """A reply that has no counts was not free."""
+    if isinstance(event, ModelResponded | HistorySummarised) and not event.usage.total_tokens:
+        return replace(event, usage=event.usage.with_bill(UNKNOWN))
+    return event
 
 
 def columns(names: Sequence[str], version: int) -> str:

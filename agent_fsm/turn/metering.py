@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from agent_fsm.agents.agent import Agent, Subagent
-from agent_fsm.agents.memory import estimate_tokens
 from agent_fsm.agents.prices import ListPrice, Prices, price_of
 from agent_fsm.agents.roles import Role
 from agent_fsm.core.bills import UNKNOWN, Bill
 from agent_fsm.core.errors import ConfigurationError, ModelError
 from agent_fsm.core.messages import AssistantMessage
 from agent_fsm.core.usage import NO_USAGE, Usage
+from agent_fsm.core.view import estimate_tokens
 from agent_fsm.models.base import Completion, Model, Request, Sink
 from agent_fsm.turn import tracing
 from agent_fsm.turn.budgets import check_costs

@@ -21,6 +21,7 @@ from agent_fsm.ids import new_call_id
 from agent_fsm.models.base import Completion, Model, Request
 from agent_fsm.turn.budgets import check_budgets
 from agent_fsm.turn.hooks import apply_hooks
+from agent_fsm.turn.metering import require_cost, unfinished_usage
 from agent_fsm.turn.request import build_request
 from agent_fsm.turn.retries import complete, record_failure
 from agent_fsm.turn.run import Run
@@ -78,7 +79,7 @@ class _Attempt:
             message, self.model.name, self.number, seconds, message_id=self._turn_id, **fields
         )
 
-    def record_interrupted(self) -> None:
+    def record_interrupted(self, request: Request) -> None:
         """Keep the text that the user has already seen. No hook has passed it."""
         text = self._run.partial_text = well_formed("".join(self._text))
         if text:
@@ -87,7 +88,8 @@ class _Attempt:
             message = AssistantMessage(
                 text, reasoning=reasoning, interrupted=True, withheld=withheld
             )
-            self._run.record(self.responded(message))
+            usage = unfinished_usage(self._run, self.model, request, reasoning + text)
+            self._run.record(self.responded(message, usage=usage))
 
 
 async def call_model(run: Run) -> None:
@@ -110,7 +112,7 @@ async def call_model(run: Run) -> None:
             _drop_models_words(error)
         record_failure(run, model, error, next_trim(view, turn, model.name, error))
     except BaseException:
-        attempt.record_interrupted()
+        attempt.record_interrupted(request)
         raise
     else:
         await _record_reply(run, attempt, request, completion)
@@ -144,6 +146,7 @@ async def _record_reply(
     if attempt.is_held:
         attempt.release(message)
     try:
+        require_cost(run, attempt.model, usage)
         correction = _correction(run, message)
     except Exception:
         run.record(*_rejected(responded))

@@ -8,14 +8,14 @@ from agent_fsm.core import lifecycle
 from agent_fsm.core.errors import Failure, IncompleteAnswerError, ModelError
 from agent_fsm.log import log
 from agent_fsm.models.base import Completion, Model, Request, Sink
-from agent_fsm.turn import tracing
+from agent_fsm.turn.metering import metered_call
 from agent_fsm.turn.run import Run
 
 
 async def complete(run: Run, model: Model, request: Request, sink: Sink) -> Completion:
     """One attempt, which a cancel or the turn's time limit interrupts."""
     with run.interruptible():
-        return await tracing.tracer.model(run, model, request, model.complete(request, sink))
+        return await metered_call(run, model, request, sink)
 
 
 def record_failure(run: Run, model: Model, error: ModelError, remedy: Sequence[ev.Event]) -> None:

@@ -86,13 +86,14 @@ async def test_a_sum_with_an_unknown_part_is_unknown(unknown):
     assert Conversation.replay(stored).usage.cost is None
 
 
-def test_the_address_decides_whose_price_applies():
+def test_the_address_decides_whose_price_applies_unless_only_its_maker_can_host_a_model():
     usage = Usage(100_000, 0)
     assert cost_at("https://api.openai.com/v1", "gpt-4o", usage) == 0.25
     assert cost_at("https://api.openai.com/v1", "gpt-4o", usage, answered="a-new-version") == 0.25
     assert cost_at("https://mine.openai.azure.com/openai/v1", "prod", usage, answered="gpt-4o") == 0.25
     for url in ("http://localhost:8000/v1", "https://llm.example.com/v1", "https://me--vllm.modal.run/v1"):
-        assert cost_at(url, "gpt-4o", usage) is cost_at(url, "openai/gpt-oss-120b", usage) is None
+        assert cost_at(url, "gpt-4o", usage) == 0.25 and cost_at(url, "claude-haiku-4-5", usage) == 0.1
+        assert cost_at(url, "gpt-oss-120b", usage) is cost_at(url, "deepseek-chat", usage) is None
     assert cost_at("https://openrouter.ai/api/v1", "openrouter/auto", usage) is None
     assert cost_at("https://api.groq.com/openai/v1", "llama-3.3-70b-versatile", Usage(1, 1, web_searches=1)) is None
 

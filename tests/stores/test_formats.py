@@ -167,6 +167,8 @@ async def test_an_old_export_only_gains_continues_and_loses_empty_images():
     for before, event in pairwise(expected):
         if event["time"] == before["time"]:
             event["continues"] = True
+        if event["type"] in ("ModelResponded", "HistorySummarised") and not event["usage"]:
+            event["usage"] = {"bill": "unknown"}
     assert [json.loads(line) for line in encoded(await store.read("rich"))[:-1]] == expected
 
 

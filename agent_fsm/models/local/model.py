@@ -19,6 +19,8 @@ class LocalModel:
     room for a request and its answer together.
     """
 
+    is_free = True
+
     def __init__(self, spec: str | os.PathLike[str] | None = None, *, context_tokens: int = 8192) -> None:
         self.spec = DEFAULT_MODEL if spec is None else os.fspath(spec)
         if not self.spec.strip():

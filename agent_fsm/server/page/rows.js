@@ -111,8 +111,8 @@ const ROWS = {
   ClaimsReleased: (e) => ["note minor", h("div.head", "Left for another process", facts(e.owner))],
   MessageJoined: () => note("The message joined the running turn"),
   ContextTrimmed: (e) => note(`Trying ${e.model} again without ${leftOut(e)}`),
-  HistorySummarised: (e) => [...note(`Summarised ${startOfHistory(e)}`), text(e.text)],
-  SummaryFailed: (e) => ["retry", head("No summary could be made"), failure(e.error)],
+  HistorySummarised: (e) => [...note(`Summarised ${startOfHistory(e)}`, facts(tokens(e.usage))), text(e.text)],
+  SummaryFailed: (e) => ["retry", head("No summary could be made", facts(tokens(e.usage))), failure(e.error)],
   HistoryImported(e, _, session) {
     const lines = e.messages.map((message) => `${message.role}${message.withheld ? " (withheld)" : ""}: ${message.text}`);
     const files = e.messages.map((message) => attachments(message, session));
