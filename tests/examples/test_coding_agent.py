@@ -50,7 +50,7 @@ async def test_an_edit_changes_only_its_text(tmp_path, start, ending):
     edits = [call("edit", path="run.sh", old=old, new=new) for old, new in [("one\ntwo", "1\n2"), ("three", "3\n4")]]
     *_, shown = await results(tmp_path, *edits, call("read", path="run.sh"))
     assert file.read_bytes() == start + ending.join([b"1", b"2", b"3", b"4", b""])
-    assert shown.endswith("1\n2: 2\n3: 3\n4: 4") and os.access(file, os.X_OK) and os.listdir(tmp_path) == ["run.sh"]
+    assert shown.endswith("1\n2: 2\n3: 3\n4: 4") and os.access(file, os.X_OK) and [*tmp_path.iterdir()] == [file]
 
 
 async def test_an_edit_needs_one_match_and_makes_a_file_only_where_there_is_none(tmp_path):
