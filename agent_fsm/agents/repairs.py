@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from agent_fsm.agents.json_schemas import Node, options, types_of
+from agent_fsm.models.thinking import ThinkBlock
 
 _TYPE_NAMES: dict[type, set[str]] = {
     dict: {"object"},
@@ -19,7 +20,6 @@ _TYPE_NAMES: dict[type, set[str]] = {
     float: {"number"},
     type(None): {"null"},
 }
-_THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 _FENCED = re.compile(r"```(?:json|[A-Za-z]+(?=\s+[^\s`]))?(.*?)```", re.DOTALL)
 _LINE_END = re.compile(r"\.?[ \t\r]*(\n|```|\Z)")
 _OPENING = re.compile(r"""\{\s*(["'}]|\w+\s*:)|\[\s*["\[\]{]|(?P<maybe>\[\s*[-\dtfn])""")
@@ -99,7 +99,7 @@ def _is_meant(choice: Node, value: Node) -> bool:
 
 def find_json(answer: str, schema: Mapping[str, Any]) -> str:
     """The one JSON value in an answer, without what is around it. With none or several, all the text."""
-    text = _THINKING.sub("", answer).strip()
+    text = ThinkBlock().split(answer, last=True)[1].strip()
     with suppress(ValueError, TypeError):
         from_json(text)
         return text
