@@ -73,6 +73,30 @@ def tool_calls(*calls):
     return stream(chunk(tool_calls=fragments), chunk(finish="tool_calls"), usage(10, 5), DONE)
 
 
+def claude(*blocks, stop=None, **usage):
+    """A Messages stream, with each block in pieces as the API sends it. A block may be given as its text."""
+    start = {"id": "msg_1", "type": "message", "role": "assistant", "model": "claude-dated", "content": []}
+    events = [{"type": "message_start", "message": start | {"usage": {"input_tokens": 10, "output_tokens": 1} | usage}}]
+    for index, given in enumerate(blocks):
+        block = {"type": "text", "text": given} if isinstance(given, str) else dict(given)
+        deltas = [{"type": "citations_delta", "citation": each} for each in block.pop("citations", ())]
+        for key in ("text", "thinking", "signature"):
+            if key in block:
+                pieces = [block[key]] if key == "signature" else [block[key][:2], block[key][2:]]
+                deltas += [{"type": f"{key}_delta", key: piece} for piece in pieces]
+                block[key] = ""
+        if "input" in block:
+            text, block["input"] = json.dumps(block["input"]), {}
+            deltas += [{"type": "input_json_delta", "partial_json": piece} for piece in ("", text[:3], text[3:])]
+            stop = stop or ("tool_use" if block["type"] == "tool_use" else None)
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    ending = {"delta": {"stop_reason": stop or "end_turn"}, "usage": {"output_tokens": 5}}
+    events += [{"type": "message_delta", **ending}, {"type": "message_stop"}]
+    return stream(*(f"event: {event['type']}\n{encode(event).decode()}" for event in events))
+
+
 def plain(status, body, headers=None):
     """A reply that is not a stream. A body that is not text is sent as JSON."""
     text = body if isinstance(body, str | bytes) else json.dumps(body)

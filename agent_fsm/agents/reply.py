@@ -1,7 +1,7 @@
 """What a sender gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from pydantic_core import ValidationError
@@ -11,7 +11,7 @@ from agent_fsm.agents.schemas import OutputType
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, OutputError
 from agent_fsm.core.events import Approval, Status
-from agent_fsm.core.messages import NO_USAGE, Message, ToolResult, Usage
+from agent_fsm.core.messages import NO_USAGE, Citation, Message, ToolResult, Usage
 from agent_fsm.core.turn import Answer
 from agent_fsm.core.workflow.data import describe
 
@@ -46,8 +46,25 @@ class Reply(Generic[Output]):
             m.reasoning for m in self.messages if m.role == "assistant" and m.reasoning
         )
 
+    @property
+    def citations(self) -> tuple[Citation, ...]:
+        """The sources that the provider cited in the turn. A `start` and `end` are places in this reply's text."""
+        cited: list[Citation] = []
+        for message in self.messages:
+            if message.role == "assistant" and not (message.withheld or message.interrupted):
+                offset = self.text.rfind(message.text) if message.is_answer else -1
+                cited += [_moved(citation, offset) for citation in message.citations]
+        return tuple(dict.fromkeys(cited))
+
     def __str__(self) -> str:
         return self.text
+
+
+def _moved(citation: Citation, offset: int) -> Citation:
+    """A message's citation, for a text that has the message at `offset`, or at -1 if not at all."""
+    if offset < 0 or citation.start is None or citation.end is None:
+        return replace(citation, start=None, end=None)
+    return replace(citation, start=citation.start + offset, end=citation.end + offset)
 
 
 def reply_to(

@@ -39,6 +39,19 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Citation:
+    """A source that a provider gave for part of an answer. Its text comes from the web or a file: don't trust it."""
+
+    url: str = ""
+    title: str = ""
+    quote: str = field(default="", repr=False)
+    """The words of the source, if the provider gave them."""
+    start: int | None = None
+    end: int | None = None
+    """With `start`, the slice of the answer's text that it belongs to, if that is known."""
+
+
+@dataclass(frozen=True, slots=True)
 class UserMessage(_Message):
     """What was said to the agent."""
 
@@ -64,6 +77,7 @@ class AssistantMessage(_Message):
     origin: str | None = field(default=None, repr=False)
     """The server that wrote it. Server ids and echo fields are replayed only there."""
     echo: dict[str, Any] | None = field(default=None, repr=False)
+    citations: tuple[Citation, ...] = field(default=(), repr=False, kw_only=True)
     withheld: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
     """True if a hook did not pass it, so that no model is shown it or its calls."""
     role: Literal["assistant"] = field(default="assistant", repr=False, kw_only=True)

@@ -17,7 +17,7 @@ class ModelSettings:
     max_output_tokens: int | None = None
     reasoning_effort: str | None = None
     extra_body: Mapping[str, Any] | None = None
-    """More top-level fields for the request, as the server spells them."""
+    """More top-level fields for the request, as the server spells them. Its `tools` join the agent's."""
     tool_choice: str | None = None
     """One of "auto", "none", "required" or a tool's name. The last two hold for a turn's first model call."""
 

@@ -60,6 +60,10 @@ class Calls:
         self._by_index: dict[object, _Call] = {}
         self._by_id: dict[str, _Call] = {}
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._calls)
+
     def add(self, fragments: list[Json], *, whole: bool) -> int:
         """Take one chunk's fragments, or its `whole` calls, and return their size."""
         size = 0

@@ -2,18 +2,40 @@
 
 from typing import Any, ClassVar
 
+from pydantic_core import from_json
+
 from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
 from agent_fsm.models.base import Request, Schema, Sink
+from agent_fsm.models.caching import MARK, breakpoints
 from agent_fsm.models.calls import Calls
+from agent_fsm.models.citations import read_annotation
 from agent_fsm.models.data import Json, Quotes, as_object, as_objects, as_text, serialise, storable
+from agent_fsm.models.deadline import Activity
 from agent_fsm.models.faults import reported
 from agent_fsm.models.media import file_fields
 from agent_fsm.models.reader import Reader
-from agent_fsm.models.remote import ANY_ORDER, ECHO, MEDIA_IN_RESULTS, OPTIONAL_IN_BOTH, STRICT, RemoteModel, legal_name
+from agent_fsm.models.remote import (
+    ANY_ORDER,
+    CACHE,
+    ECHO,
+    MEDIA_IN_RESULTS,
+    NAMED_TOOL,
+    NAMED_TOOL_REFUSED,
+    STRICT,
+    Body,
+    RemoteModel,
+    legal_name,
+)
 
 _NOTHING: Json = {}
 _DETAIL_TEXTS = ("text", "summary")
 _FORMAT_REFUSED = r"response.?format|json.schema|structured output"
+_MISSING = r"(missing|required|must be passed)"
+_PLAIN_REASONING = "reasoning field"
+# Some servers need a field of their own on each earlier step, even one that another provider took.
+_NO_REASONING_CONTENT = "no reasoning_content"
+_NO_SIGNATURE = "no signature"
+_STAND_IN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 class ChatReader(Reader):
@@ -22,9 +44,12 @@ class ChatReader(Reader):
         self._calls = Calls(request.tools)
         self._echo: Json = {}
         self._details: list[tuple[Json, dict[str, list[str]]]] = []
+        self._annotations: list[Json] = []
         self._begun = False
 
     def read_event(self, event: Json) -> None:
+        if not self._begun:
+            self.identify(event)
         if usage := event.get("usage") or ("x_groq" in event and as_object(event["x_groq"]).get("usage")):
             self.count(usage, "prompt", "completion")
         choices = event.get("choices")
@@ -59,12 +84,20 @@ class ChatReader(Reader):
         if "error" in event and reported(event["error"]):
             raise self.fail(event["error"])
 
+    def activity(self) -> Activity:
+        if self.ended or self._calls.has_begun or any(map(str.strip, self.text.passed)):
+            return Activity.ANSWERING
+        is_thinking = self._think is not None and self._think.place == "inside"
+        return Activity.WORKING if self.reasoning.passed or self._details or is_thinking else Activity.UNKNOWN
+
     def _read_delta(self, delta: Json, *, whole: bool) -> None:
         size = self.size
         details = delta.get("reasoning_details")
         thought = "".join(map(self._read_detail, as_objects(details))) if details else ""
         if type(echoed := delta.get("reasoning_content")) is str:
             self._echo["reasoning_content"] = True  # The text is the message's reasoning.
+        elif as_text(delta.get("reasoning")):
+            self._echo["reasoning"] = True
         # A server may send the same reasoning under several names.
         self.say(self.reasoning.fresh, as_text(echoed) or as_text(delta.get("reasoning")) or thought)
         content = delta.get("content")
@@ -83,6 +116,8 @@ class ChatReader(Reader):
             self._begun, self.ended = True, False  # A finish reason that more of the answer follows was no ending.
         elif self._begun:
             self.size += 1
+        if annotations := delta.get("annotations"):  # They may follow the finish reason.
+            self._annotations += map(self.keep, as_objects(annotations))
 
     def _read_parts(self, content: object) -> None:
         for part in content if isinstance(content, list) else [content]:
@@ -120,7 +155,12 @@ class ChatReader(Reader):
             self._echo["reasoning_details"] = [
                 block | {key: "".join(pieces) for key, pieces in texts.items()} for block, texts in self._details
             ]
-        return self._calls.finish(), self._echo and Quotes(reasoning).pack(storable(self._echo))
+        calls = self._calls.finish()
+        if self._details or not calls:  # Plain reasoning is of use only to carry a tool loop on.
+            self._echo.pop("reasoning", None)
+        if self._annotations:
+            self.citations += [read_annotation(note, text) for note in self._annotations]
+        return calls, self._echo and Quotes(reasoning).pack(storable(self._echo))
 
 
 class OpenAIChat(RemoteModel):
@@ -139,11 +179,17 @@ class OpenAIChat(RemoteModel):
         "response_format": _FORMAT_REFUSED,
         "max_tokens": r"max_completion_tokens",
         "max_completion_tokens": r"max_completion_tokens",
+        CACHE: r"cache_control",
+        _NO_REASONING_CONTENT: rf"reasoning_content.{{0,60}}{_MISSING}|missing.{{0,20}}reasoning_content",
+        _NO_SIGNATURE: rf"thought.?signature.{{0,30}}{_MISSING}|missing.{{0,20}}thought.?signature",
+        _PLAIN_REASONING: r"\breasoning\b",
         ECHO: r"reasoning_content|reasoning_details|extra_content|signature",
         ANY_ORDER: r"must alternate|after role|successive user",
-        **OPTIONAL_IN_BOTH,
+        NAMED_TOOL: NAMED_TOOL_REFUSED,
     }
     _never_taken = frozenset({MEDIA_IN_RESULTS})
+    _rewriting = frozenset({ECHO, _PLAIN_REASONING, _NO_REASONING_CONTENT, _NO_SIGNATURE})
+    _starts_at_once = False
 
     def _fields(self, request: Request, refused: frozenset[str]) -> Json:
         settings = request.settings
@@ -166,15 +212,21 @@ class OpenAIChat(RemoteModel):
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         return fields
 
-    def _preamble(self, request: Request) -> list[bytes]:
-        return [serialise({"role": "system", "content": request.instructions})] if request.instructions else []
+    def _add_history(self, body: Body, request: Request, refused: frozenset[str]) -> None:
+        system = [serialise({"role": "system", "content": request.instructions})] if request.instructions else []
+        history = body.history = system + self._history(request.messages, refused)
+        # This is how OpenRouter and other gateways name Claude, which caches nothing unless it is asked to.
+        if self.name.startswith(("anthropic/", "~anthropic/")) and CACHE in body.offered and CACHE not in refused:
+            roles = [item[:32].split(b'"')[3].decode() for item in history]  # Each begins {"role":"…
+            for place in breakpoints(roles).union(range(len(system))):
+                history[place] = _marked(history[place])
 
     def _tool(self, schema: Schema) -> Json:
         function = {"name": schema.name, "description": schema.description, "parameters": dict(schema.json_schema)}
         return {"type": "function", "function": function}
 
-    def _tool_choice(self, name: str) -> Json:
-        return {"type": "function", "function": {"name": name}}
+    def _tool_choice(self, choice: str, tool: Schema | None) -> Json | str:
+        return {"type": "function", "function": {"name": tool.name}} if tool else choice
 
     def _content(self, text: str, message: UserMessage | ToolResult) -> list[Json]:
         parts: list[Json] = [{"type": "text", "text": text}] if text.strip() else []
@@ -185,8 +237,7 @@ class OpenAIChat(RemoteModel):
         item: Json = {"role": "assistant", "content": message.text if message.text.strip() else ""}
         if echo:
             item |= Quotes(message.reasoning).unpack(echo)
-            if "reasoning_content" in echo:
-                item["reasoning_content"] = message.reasoning
+            item |= {name: message.reasoning for name in ("reasoning_content", "reasoning") if name in echo}
         if calls:
             item["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -195,5 +246,28 @@ class OpenAIChat(RemoteModel):
             ]
         return [item]
 
-    def _result(self, call_id: str, content: str | list[Json]) -> Json:
+    def _amended(self, items: list[Json], refused: frozenset[str]) -> list[Json]:
+        (item,) = items
+        if _PLAIN_REASONING in refused:
+            item.pop("reasoning", None)
+        if _NO_REASONING_CONTENT in refused:
+            item["reasoning_content"] = item.get("reasoning_content") or " "  # Some take an empty one for none.
+        calls = item.get("tool_calls", ())
+        if _NO_SIGNATURE in refused and calls and not any("extra_content" in call for call in calls):
+            calls[0]["extra_content"] = _STAND_IN_SIGNATURE  # Of a step's calls, only the first is ever signed.
+        return items
+
+    def _result(self, call_id: str, content: str | list[Json], result: ToolResult) -> Json:
         return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def _marked(serialised: bytes) -> bytes:
+    """A message with a cache mark, which only a text part can carry."""
+    message = from_json(serialised)
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    texts = [part for part in parts if part["type"] == "text" and part["text"].strip()]
+    if not texts:
+        return serialised
+    texts[-1].update(MARK)
+    return serialise(message | {"content": parts})

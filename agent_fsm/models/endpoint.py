@@ -12,15 +12,14 @@ from agent_fsm.core.messages import well_formed
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-OPENAI_URL = "https://api.openai.com/v1"
 _MAX_MESSAGE = 600
 
 
-def ambient_url() -> str:
-    return os.environ.get("OPENAI_BASE_URL", "").strip() or OPENAI_URL
-
-
 class Endpoint:
+    _prefix = "OPENAI"
+    """Of the environment variables that apply when no URL is given."""
+    _default_url = "https://api.openai.com/v1"
+
     def __init__(self, base_url: str | None, api_key: str | None, client: "AsyncOpenAI | None") -> None:
         if client is not None:
             if base_url is not None or api_key is not None:
@@ -29,50 +28,59 @@ class Endpoint:
                 raise ConfigurationError(f"client= takes an openai.AsyncOpenAI, not {type(client).__name__}.")
             base_url = str(client.base_url)
         self.ready_client = client
-        self._ambient_url = ambient_url() if base_url is None else None
+        self._ambient_url = self._url_in_environment() if base_url is None else None
         try:
             self._parts = parts = urlsplit((self._ambient_url or base_url or "").strip())
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             valid = False
         if not valid:  # The URL is left out, as there is no telling which part of it is a password.
-            source = "OPENAI_BASE_URL" if base_url is None else "base_url"
+            source = f"{self._prefix}_BASE_URL" if base_url is None else "base_url"
             raise ConfigurationError(f"{source} must be an http or https URL, such as http://localhost:8000/v1.")
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
         """The base URL with no credentials or query."""
         self.host = parts.hostname or ""
         self.is_openai = f".{self.host}".endswith(".api.openai.com")
-        self.key_variable = "OPENAI_API_KEY" if base_url is None else None
+        self.key_variable = f"{self._prefix}_API_KEY" if base_url is None else None
         """The environment variable that holds the key, if none was passed."""
         self.direct = False
         """Ignore proxy variables, because the server is on this machine."""
+        self.headers: dict[str, str] = {}
         self._api_key = api_key
         self._secrets: set[str] = set()
+
+    def _url_in_environment(self) -> str:
+        return os.environ.get(f"{self._prefix}_BASE_URL", "").strip() or self._default_url
+
+    def _key_headers(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"}
 
     def make_client(self) -> "AsyncOpenAI":
         from agent_fsm.models.sdk import Client
 
         key = self._key()
-        authorization = key and f"Bearer {key}"
+        headers = self.headers | (self._key_headers(key) if key else {})
         user, password = unquote(self._parts.username or ""), unquote(self._parts.password or "")
         if user or password:
-            authorization = "Basic " + b64encode(f"{user}:{password}".encode()).decode()
+            headers["Authorization"] = "Basic " + b64encode(f"{user}:{password}".encode()).decode()
         query = dict(parse_qsl(self._parts.query))
-        self._secrets |= {key, password or user, authorization.partition(" ")[2], self._parts.query}
+        self._secrets |= {key, password or user, headers.get("Authorization", "").partition(" ")[2], self._parts.query}
         self._secrets |= {value for name, value in query.items() if "version" not in name}
-        return Client(self.url, query, authorization, ambient=self._ambient_url is not None, direct=self.direct)
+        ambient = self._ambient_url is not None and self._prefix == "OPENAI"
+        return Client(self.url, query, headers, ambient=ambient, direct=self.direct)
 
     def _key(self) -> str:
         key = self._api_key
         if key is None and self.key_variable:
-            if self._ambient_url not in (None, ambient_url()):
+            if self._ambient_url not in (None, self._url_in_environment()):
                 raise AuthenticationError(
-                    "OPENAI_BASE_URL has changed since the model was made, so OPENAI_API_KEY may be for another "
-                    "server. Set both before making the model."
+                    f"{self._prefix}_BASE_URL has changed since the model was made, so {self.key_variable} may be "
+                    "for another server. Set both before making the model."
                 )
             key = os.environ.get(self.key_variable, "")
-            # A server that OPENAI_BASE_URL names may well need no key.
-            if not key.strip() and (self.is_openai or self._ambient_url is None):
+            # A server that the environment names may well need no key.
+            is_vendor = f".{self.host}".endswith(f".{urlsplit(self._default_url).hostname}")
+            if not key.strip() and (is_vendor or self._ambient_url is None):
                 raise AuthenticationError("There is no API key.")
         key = (key or "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -94,3 +102,16 @@ class Endpoint:
             message = re.sub(re.escape(secret) if len(secret) > 7 else rf"\b{re.escape(secret)}\b", "***", message)
         line = " ".join("".join(c if c.isprintable() else " " for c in well_formed(message[:20_000])).split())
         return line if len(line) <= _MAX_MESSAGE else line[:_MAX_MESSAGE] + "…"
+
+
+class AnthropicEndpoint(Endpoint):
+    _prefix = "ANTHROPIC"
+    _default_url = "https://api.anthropic.com/v1"
+
+    def __init__(self, base_url: str | None, api_key: str | None, client: "AsyncOpenAI | None") -> None:
+        super().__init__(base_url, api_key, client)
+        self.url = self.url.removesuffix("/v1") + "/v1"  # Anthropic's own clients take it without.
+        self.headers["anthropic-version"] = "2023-06-01"
+
+    def _key_headers(self, key: str) -> dict[str, str]:
+        return {"x-api-key": key}

@@ -13,7 +13,7 @@ def has_media(message: Message) -> bool:
 
 
 def file_fields(file: Attachment) -> dict[str, str]:
-    """A PDF as both formats spell it. Servers need a name, and some tell the type by its ending."""
+    """A PDF as OpenAI's formats spell it. Servers need a name, and some tell the type by its ending."""
     name = file.name or "document"
     return {
         "filename": name if name.lower().endswith(".pdf") else f"{name}.pdf",
@@ -21,20 +21,17 @@ def file_fields(file: Attachment) -> dict[str, str]:
     }
 
 
-def hide_media(messages: Sequence[Message], *, images: bool, files: bool) -> Iterator[Message]:
-    """Put a note in place of each image or PDF, so that one in the history does not fail every later request.
+def hide_media(messages: Sequence[Message]) -> Iterator[Message]:
+    """For a model that is known to read only text, put a note in place of each image or PDF.
 
     The newest user message keeps its own: its sender should get an error, not an answer that ignores them.
     """
     newest = next((message for message in reversed(messages) if message.role == "user"), None)
     for message in messages:
-        if message.role != "assistant" and message is not newest:
-            if images and message.images:
-                note = f"[Not shown, as the model can't take it: {len(message.images)} image(s)]"
-                message = replace(message, text=_noted(message.text, note), images=())
-            if files and message.files:
-                note = f"[Not shown, as the model can't take it: {', '.join(map(_label, message.files))}]"
-                message = replace(message, text=_noted(message.text, note), files=())
+        if message.role != "assistant" and message is not newest and has_media(message):
+            labels = [f"{len(message.images)} image(s)"] if message.images else []
+            note = f"[Not shown, as the model can't take it: {', '.join([*labels, *map(_label, message.files)])}]"
+            message = replace(message, text=_noted(message.text, note), images=(), files=())
         yield message
 
 

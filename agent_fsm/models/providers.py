@@ -3,12 +3,13 @@
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.models.base import Model
 from agent_fsm.models.chat import OpenAIChat
+from agent_fsm.models.claude import AnthropicMessages
 from agent_fsm.models.responses import OpenAIResponses
 
-# Prefix: base URL and key variable. OpenAI's URL is left to OPENAI_BASE_URL, and a server on this machine has no key.
+# Prefix: base URL and key variable. A URL of None is left to the environment, and a server on this machine has no key.
 PROVIDERS: dict[str, tuple[str | None, str | None]] = {
     "openai": (None, "OPENAI_API_KEY"),
-    "anthropic": ("https://api.anthropic.com/v1", "ANTHROPIC_API_KEY"),
+    "anthropic": (None, "ANTHROPIC_API_KEY"),
     "gemini": ("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
     "openrouter": ("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
     "groq": ("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
@@ -40,6 +41,10 @@ def resolve_model(model: str | Model) -> Model:
             f"The prefixes are {', '.join(PROVIDERS)} and local."
         )
     base_url, key_variable = PROVIDERS[prefix]
+    if prefix == "anthropic":
+        claude = AnthropicMessages(name, base_url=base_url)
+        claude.endpoint.key_variable = key_variable
+        return claude
     chat = OpenAIChat(name, base_url=base_url)
     if chat.endpoint.is_openai:
         return OpenAIResponses(name)

@@ -4,15 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from agent_fsm.core.errors import ModelError, RefusalError, TransientModelError
-from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, Usage
+from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Citation, ToolCall
 from agent_fsm.models.base import Completion, Request, Sink
+from agent_fsm.models.counts import read_usage
 from agent_fsm.models.data import Json, as_object, as_text, mend, serialise, storable
+from agent_fsm.models.deadline import Activity
 from agent_fsm.models.faults import Complaint, ending_error, reported
 from agent_fsm.models.sse import Framer
 from agent_fsm.models.thinking import ThinkBlock
 
 MAX_ANSWER_CHARACTERS = 8 * 2**20
 MAX_CALLS = 1024
+_MAX_ID = 256
 
 
 class Channel:
@@ -21,7 +24,7 @@ class Channel:
     def __init__(self, push: Callable[[str], None]) -> None:
         self.fresh: list[str] = []
         self._push = push
-        self._passed: list[str] = []
+        self.passed: list[str] = []
         self._half = ""
 
     def flush(self, *, last: bool = False) -> None:
@@ -33,13 +36,13 @@ class Channel:
                 text, self._half = text[:-1], text[-1]
             text = mend(text)
         if text:
-            self._passed.append(text)
+            self.passed.append(text)
             self._push(text)
 
     def whole(self) -> str:
         if self.fresh or self._half:
             self.flush(last=True)
-        return "".join(self._passed)
+        return "".join(self.passed)
 
 
 class Reader(ABC):
@@ -53,10 +56,17 @@ class Reader(ABC):
         self._think: ThinkBlock | None = ThinkBlock()
         """None once the answer has begun."""
         self.refusal: list[str] = []
+        self.citations: list[Citation | None] = []
         self.usage = NO_USAGE
+        self.model: str | None = None
+        self.id: str | None = None
+        self.prefix = 0
+        """The request's `Body.prefix`."""
         self.size = 0
         """Grows with every real event, so it also shows progress."""
         self.ended = False
+        self.paused = False
+        """The server will carry on when it is asked to, so the reply may still be empty."""
         self.verdict: ModelError | None = None
         self.complaint: Complaint | None = None
 
@@ -66,6 +76,10 @@ class Reader(ABC):
     @abstractmethod
     def assemble(self, text: str, reasoning: str) -> tuple[list[ToolCall], Json]:
         """The reply's calls, and the fields that its origin wants back."""
+
+    @abstractmethod
+    def activity(self) -> Activity:
+        """What the model was last seen doing. Only a silence makes anyone ask."""
 
     def feed(self, data: bytes) -> None:
         self.framer.feed(data, self.read_event)
@@ -95,10 +109,13 @@ class Reader(ABC):
         calls, echo = self.assemble(text, reasoning)
         if not all(call.name for call in calls):
             raise TransientModelError("The answer has a tool call with no name.")
-        if not calls and not text.strip():
+        if not calls and not text.strip() and not self.paused:
             raise TransientModelError("The answer is empty.")
-        message = AssistantMessage(text, tuple(calls), reasoning, origin=self.origin, echo=echo or None)
-        return Completion(message, self.usage)
+        cited = tuple(dict.fromkeys(filter(None, self.citations))) if self.citations else ()
+        message = AssistantMessage(
+            text, tuple(calls), reasoning, origin=self.origin, echo=echo or None, citations=cited
+        )
+        return Completion(message, self.usage, self.model, self.id)
 
     def abandon(self, error: ModelError) -> None:
         """Put on the error what had arrived before it."""
@@ -137,18 +154,12 @@ class Reader(ABC):
 
     def count(self, usage: object, read: str, written: str) -> None:
         """Take the latest counts. `read` and `written` are the format's words for input and output."""
-        usage = as_object(usage)
-        old = self.usage
-        cached = as_object(usage.get(f"{read}_tokens_details")).get("cached_tokens")
-        thought = as_object(usage.get(f"{written}_tokens_details")).get("reasoning_tokens")
-        new = Usage(
-            _latest(usage.get(f"{read}_tokens"), old.input_tokens),
-            _latest(usage.get(f"{written}_tokens"), old.output_tokens),
-            _latest(usage.get("prompt_cache_hit_tokens", cached), old.cached_tokens),
-            _latest(thought, old.reasoning_tokens),
-        )
-        if new.input_tokens or new.output_tokens:  # All zeros is a placeholder: no request is free.
-            self.usage = new
+        if report := as_object(usage):
+            self.usage = read_usage(report, self.usage, read, written)
+
+    def identify(self, response: Json) -> None:
+        self.model = mend(as_text(response.get("model"))[:_MAX_ID]) or self.model
+        self.id = mend(as_text(response.get("id"))[:_MAX_ID]) or self.id
 
     def _move_thinking(self, *, last: bool) -> None:
         if self._think:
@@ -161,12 +172,6 @@ class Reader(ABC):
     def _check_size(self) -> None:
         if self.size > MAX_ANSWER_CHARACTERS:
             raise ModelError(f"The answer is longer than the limit of {MAX_ANSWER_CHARACTERS:,} characters.")
-
-
-def _latest(new: object, old: int | None) -> int | None:
-    if isinstance(new, int | float) and not isinstance(new, bool) and 0 <= new < 2**53:
-        return int(new) if new or old is None else old
-    return old
 
 
 def check_call_count(count: int) -> None:

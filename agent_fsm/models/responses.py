@@ -1,18 +1,38 @@
 """OpenAI's Responses API, with nothing stored on the server."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import ClassVar
 
 from agent_fsm.core.errors import TransientModelError
 from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
 from agent_fsm.models.base import Request, Schema, Sink
+from agent_fsm.models.citations import read_annotation
 from agent_fsm.models.data import Json, Quotes, as_object, as_objects, as_text, storable
+from agent_fsm.models.deadline import Activity
 from agent_fsm.models.media import file_fields
 from agent_fsm.models.reader import Channel, Reader, arguments_text, check_call_count, tool_call
-from agent_fsm.models.remote import ECHO, MEDIA_IN_RESULTS, OPTIONAL_IN_BOTH, STRICT, RemoteModel, legal_name
+from agent_fsm.models.remote import (
+    ECHO,
+    MEDIA_IN_RESULTS,
+    NAMED_TOOL,
+    NAMED_TOOL_REFUSED,
+    STRICT,
+    RemoteModel,
+    legal_name,
+)
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 _FORMAT_REFUSED = r"text\.format|response.?format|json.schema"
+_SUMMARY = "reasoning summary"
+# The items of tools that the provider runs. Those that wait for the client's output would be refused without it.
+_PROVIDER_ITEMS: tuple[str, ...] = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+)
+_PROVIDER_ITEMS += ("mcp_call", "mcp_list_tools", "tool_search_call", "tool_search_output")
 
 
 class _Paragraphs:
@@ -50,6 +70,11 @@ class ResponsesReader(Reader):
         self._calls: list[ToolCall] = []
         self._open_calls: dict[str, tuple[Json, list[str]]] = {}
         self._seen: Counter[str] = Counter()
+        self._last_opened = ""
+        self._announced: list[Json] = []
+        """The annotations of the message that is under way."""
+        self._annotations: dict[int, list[tuple[Json, str, int]]] = {}
+        """By item: each annotation, the text of its part, and where that begins in the item."""
 
     def read_event(self, event: Json) -> None:
         kind = as_text(event.get("type"))
@@ -63,8 +88,13 @@ class ResponsesReader(Reader):
             self._thought.close(as_text(event.get("text")))
         elif kind == "response.refusal.delta":
             self.say(self.refusal, event.get("delta"))
-        elif kind == "response.output_item.added" and as_object(event.get("item")).get("type") == "function_call":
-            self._open_calls[_place(event)] = (self.keep(event["item"]), [])
+        elif kind == "response.output_text.annotation.added":
+            self._announced.append(self.keep(as_object(event.get("annotation"))))
+        elif kind == "response.output_item.added":
+            item = self.keep(as_object(event.get("item")))
+            self._last_opened = as_text(item.get("type"))
+            if self._last_opened == "function_call":
+                self._open_calls[_place(event)] = (item, [])
         elif kind == "response.function_call_arguments.delta" and _place(event) in self._open_calls:
             self.say(self._open_calls[_place(event)][1], event.get("delta"))
         elif kind == "response.output_item.done":
@@ -77,6 +107,13 @@ class ResponsesReader(Reader):
             self.check_for_error(event)
         elif kind not in ("response.created", "response.in_progress", "response.queued"):
             self.size += 1
+
+    def activity(self) -> Activity:
+        if self._said.current or self._open_calls:
+            return Activity.ANSWERING
+        if self._thought.current or self._last_opened in ("reasoning", *_PROVIDER_ITEMS):
+            return Activity.WORKING
+        return Activity.UNKNOWN
 
     def _read_item(self, item: Json, opening: Json, deltas: list[str]) -> None:
         kind = as_text(item.get("type"))
@@ -95,7 +132,9 @@ class ResponsesReader(Reader):
                 self.say(self.refusal, part.get("refusal"))
             if text := self._said.close("".join(as_text(part.get("text")) for part in parts)):
                 kept = self.keep({key: as_text(item.get(key)) for key in ("type", "id", "phase")})
-                self._items.append(kept | {"text": text})
+                self._add_message(kept | {"text": text}, parts)
+        elif kind in _PROVIDER_ITEMS:
+            self._items.append(self.keep({key: value for key, value in item.items() if value is not None}))
         elif kind == "reasoning":
             self._thought.close()
             for part in [] if self._thought_streamed else as_objects(item.get("content") or item.get("summary")):
@@ -105,7 +144,25 @@ class ResponsesReader(Reader):
             if item.get("encrypted_content") or item.get("content"):
                 self._items.append(self.keep({key: value for key, value in item.items() if key != "status"}))
 
+    def _add_message(self, item: Json, parts: list[Json]) -> None:
+        notes, offset = [], 0
+        for part in parts:
+            text = as_text(part.get("text"))
+            notes += [(self.keep(note), text, offset) for note in as_objects(part.get("annotations"))]
+            offset += len(text)
+        self._annotations[len(self._items)] = notes or [(note, item["text"], 0) for note in self._announced]
+        self._announced = []
+        self._items.append(item)
+
+    def _count_searches(self) -> None:
+        """OpenAI's usage has no count of them. Opening or reading a page is free."""
+        actions = [as_object(item.get("action")) for item in self._items if item["type"] == "web_search_call"]
+        if actions and self.usage.web_searches is None:
+            searches = sum(action.get("type", "search") == "search" for action in actions)
+            self.usage = replace(self.usage, web_searches=searches)
+
     def _read_response(self, response: Json, ending: str) -> None:
+        self.identify(response)
         self.count(response.get("usage"), "input", "output")
         seen = self._seen.copy()
         for item in as_objects(response.get("output")):  # Those that had no event of their own.
@@ -115,6 +172,7 @@ class ResponsesReader(Reader):
                 self._read_item(item, {}, [])
                 if kind == "function_call":
                     self._open_calls.clear()
+        self._count_searches()
         if response.get("error"):
             raise self.fail(response["error"])
         self.end(as_text(as_object(response.get("incomplete_details")).get("reason")))
@@ -129,11 +187,17 @@ class ResponsesReader(Reader):
         for opening, deltas in self._open_calls.values():
             self._read_item(opening | {"arguments": "".join(deltas) or opening.get("arguments")}, {}, deltas)
         if rest := self._said.close():
-            self._items.append({"type": "message", "text": rest})
+            self._add_message({"type": "message", "text": rest}, [])
         while self._items and self._items[-1]["type"] == "reasoning":  # The server wants an item after each.
             self._items.pop()
-        said, thought = Quotes(text), Quotes(reasoning)
-        items = [(thought if item["type"] == "reasoning" else said).pack(item) for item in storable(self._items)]
+        quotes = {"message": Quotes(text), "reasoning": Quotes(reasoning)}
+        items = [quotes[item["type"]].pack(item) if item["type"] in quotes else item for item in storable(self._items)]
+        for number, notes in self._annotations.items():
+            place = as_object(items[number]["text"]).get("$span")
+            for note, part, offset in notes:
+                self.citations.append(
+                    read_annotation(note, part, place[0] + offset) if place else read_annotation(note, "")
+                )
         if any(item["type"] == "message" and isinstance(item["text"], str) for item in items):
             return self._calls, {}  # A copy of the text would outlive a hook's edit of it.
         return self._calls, {"items": items, "length": len(text)}
@@ -154,13 +218,18 @@ class OpenAIResponses(RemoteModel):
         "include": r"\binclude\b|encrypted.content.{0,20}not supported",
         STRICT: rf"\bstrict|{_FORMAT_REFUSED}",
         "text": _FORMAT_REFUSED,
-        ECHO: r"encrypted.content|required (following|'reasoning') item|\bphase\b",
+        ECHO: r"encrypted.content|required (following|'reasoning') item|\bphase\b|not persisted",
         MEDIA_IN_RESULTS: r"invalid_union|function_call_output|\.output\b|(tool|function).(call.)?(output|result)",
-        **OPTIONAL_IN_BOTH,
+        NAMED_TOOL: NAMED_TOOL_REFUSED,
+        _SUMMARY: r"\breasoning\b|summar",
     }
 
     def _fields(self, request: Request, refused: frozenset[str]) -> Json:
         settings = request.settings
+        # A summary shows the user, and the deadline, that a long spell of reasoning is getting on.
+        reasoning = {} if _SUMMARY in refused or settings.reasoning_effort == "none" else {"summary": "auto"}
+        if settings.reasoning_effort:
+            reasoning["effort"] = settings.reasoning_effort
         fields: Json = {
             "model": self.name,
             "stream": True,
@@ -169,7 +238,7 @@ class OpenAIResponses(RemoteModel):
             "instructions": request.instructions or None,
             "temperature": settings.temperature,
             "max_output_tokens": settings.max_output_tokens,
-            "reasoning": {"effort": settings.reasoning_effort} if settings.reasoning_effort else None,
+            "reasoning": reasoning or None,
         }
         # The API takes no other kind of schema at the top.
         if request.output and request.output.json_schema.get("type") == "object" and "text" not in refused:
@@ -183,8 +252,8 @@ class OpenAIResponses(RemoteModel):
         described = {"name": schema.name, "description": schema.description, "parameters": dict(schema.json_schema)}
         return {"type": "function", **described, "strict": False}
 
-    def _tool_choice(self, name: str) -> Json:
-        return {"type": "function", "name": name}
+    def _tool_choice(self, choice: str, tool: Schema | None) -> Json | str:
+        return {"type": "function", "name": tool.name} if tool else choice
 
     def _content(self, text: str, message: UserMessage | ToolResult) -> list[Json]:
         parts: list[Json] = [{"type": "input_text", "text": text}] if text.strip() else []
@@ -213,11 +282,13 @@ class OpenAIResponses(RemoteModel):
                     part = {"type": "output_text", "text": text, "annotations": []}
                     item |= tie | {"status": "completed", "content": [part]}
                 items.append(item | ({"phase": kept["phase"]} if kept.get("phase") else {}))
-            else:
+            elif kept["type"] == "function_call":
                 items.append(waiting.pop(0) | tie)
+            else:
+                items.append(kept)
         return items
 
-    def _result(self, call_id: str, content: str | list[Json]) -> Json:
+    def _result(self, call_id: str, content: str | list[Json], result: ToolResult) -> Json:
         return {"type": "function_call_output", "call_id": call_id, "output": content}
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -22,6 +23,7 @@ MAX_ERROR_BYTES = 2**20
 # Many servers drop a connection after five idle seconds. Letting go sooner avoids sending on one as it closes.
 _LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=4)
 _STALE_SECONDS = 0.15
+_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}  # The second is for macOS.
 _HEADERS = {
     "Accept": "text/event-stream, application/json",
     "Accept-Encoding": "gzip, deflate",
@@ -49,7 +51,9 @@ class _Http(openai.DefaultAioHttpClient):
 class Client(openai.AsyncOpenAI):
     """Sends only the headers that it is given, unless it is `ambient`: meant for the SDK's environment variables."""
 
-    def __init__(self, url: str, query: Mapping[str, str], authorization: str, *, ambient: bool, direct: bool) -> None:
+    def __init__(
+        self, url: str, query: Mapping[str, str], headers: Mapping[str, str], *, ambient: bool, direct: bool
+    ) -> None:
         try:
             http = _Http(
                 limits=_LIMITS,
@@ -67,10 +71,11 @@ class Client(openai.AsyncOpenAI):
         self.api_key, self.admin_api_key = "", None
         self._ambient = ambient
         self.root = url
-        headers = {"Authorization": authorization or openai.omit, "X-Stainless-Retry-Count": openai.omit}
+        sent = {"Authorization": openai.omit, "X-Stainless-Retry-Count": openai.omit, **headers}
+        follow = False if "x-api-key" in headers else None  # A redirect would take that header to any server.
         # The SDK deep-copies the default of each option that is left out.
-        self.options: Any = {"max_retries": 0, "headers": headers, "timeout": None, "security": {}, "params": {}}
-        self.options |= {"post_parser": openai.not_given, "follow_redirects": None, "extra_json": None}
+        self.options: Any = {"max_retries": 0, "headers": sent, "timeout": None, "security": {}, "params": {}}
+        self.options |= {"post_parser": openai.not_given, "follow_redirects": follow, "extra_json": None}
         self.options["idempotency_key"] = "unsent"  # It would make a UUID for each request, and never send it.
 
     @cached_property
@@ -146,6 +151,20 @@ def chunks(response: httpx2.Response) -> Any:
     if "content-encoding" in response.headers or response.is_stream_consumed:
         return response.aiter_bytes()
     return aiter(response.stream)  # type: ignore[arg-type]
+
+
+def probe(response: httpx2.Response) -> None:
+    """Turn on TCP keep-alive, so that the system ends a silent connection whose far end has gone.
+
+    The SDK's transport ignores socket options, so this reaches into it. With another transport it does nothing.
+    """
+    stream: Any = response.stream
+    with suppress(AttributeError, OSError):
+        connection = stream._stream._aiohttp_response.connection.transport.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _PROBES.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def complaint(error: Exception) -> Complaint | None:

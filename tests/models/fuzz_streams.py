@@ -13,16 +13,17 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["agent_fsm.models"]):
-    from agent_fsm import OpenAIChat, OpenAIResponses
+    from agent_fsm import AnthropicMessages, OpenAIChat, OpenAIResponses
     from agent_fsm.models.base import Completion, Request
     from agent_fsm.models.chat import ChatReader
+    from agent_fsm.models.claude_reader import MessagesReader
     from agent_fsm.models.responses import ResponsesReader
 
 from tests.models.asking import read
 from tests.models.test_requests import THOUGHTFUL_CALL
 from tests.models.test_splitting import OWN, body
 
-MODELS = {ChatReader: OpenAIChat("m"), ResponsesReader: OpenAIResponses("m")}
+MODELS = {ChatReader: OpenAIChat("m"), ResponsesReader: OpenAIResponses("m"), MessagesReader: AnthropicMessages("m")}
 ODD_VALUES = [None, True, -1, 1e999, 10**30, "", "{}", "\ud83d", "error", [], [[]], [{}], {}, {"$span": [1, 2]}]
 
 
@@ -36,7 +37,7 @@ def check(data):
             assert (outcome.message.text, outcome.message.reasoning) == (text, reasoning)
             json.dumps(asdict(outcome), ensure_ascii=False, allow_nan=False).encode()
             model.origin = outcome.message.origin
-            json.loads(model._body(Request("", [outcome.message]), frozenset())[0])
+            json.loads(model._body(Request("", [outcome.message]), frozenset()).data)
 
 
 def swap(value, choose):

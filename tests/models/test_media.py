@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import json
 import tracemalloc
 
 import pytest
@@ -83,33 +82,10 @@ async def test_a_responses_server_that_takes_only_text_results_gets_the_media_af
 
 
 @BOTH_FORMATS
-@pytest.mark.parametrize(
-    ("status", "words", "gone", "kept"),
-    [
-        (400, "unknown variant `image_url`, expected `text`", ONE, "JVBERg"),
-        (404, "No endpoints found that support image input", ONE, "JVBERg"),
-        (400, "Invalid value: 'file'. Supported values are 'text' and 'image_url'.", "JVBERg", ONE),
-    ],
-)
-async def test_refused_media_leaves_a_note_for_that_request_alone(kind, status, words, gone, kept):
-    sent = await histories(kind, STEP, plain(status, {"error": words}), times=2)
-    first, second, third = map(json.dumps, sent)
-    assert gone not in second and kept in second and "[Not shown" in second
-    assert third == first
-
-
-@BOTH_FORMATS
-async def test_a_users_refused_image_fails_its_own_turn_and_not_the_next(kind):
-    def text_only(request):
-        return plain(400, {"error": "No image input"}) if ONE in json.dumps(request.json) else hi(request)
-
-    messages = [UserMessage("Look", (ONE,))]
-    with WireServer(text_only) as server:
-        model = kind("m", base_url=server.url)
-        with pytest.raises(ModelError, match="No image input"):
-            await ask(model, Request("", messages))
-        await ask(model, Request("", [*messages, UserMessage("Never mind")]))
-    assert "[Not shown" in json.dumps(server.requests[-1].json)
+async def test_a_refused_image_is_an_error_after_one_request(kind):
+    with WireServer(plain(400, {"error": "No image input"})) as server, pytest.raises(ModelError) as refused:
+        await ask(kind("m", base_url=server.url), Request("", [*STEP, UserMessage("More")]))
+    assert (type(refused.value), refused.value.status, len(server.requests)) == (ModelError, 400, 1)
 
 
 @BOTH_FORMATS

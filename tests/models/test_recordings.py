@@ -18,12 +18,12 @@ EXPECTED = {
     "chat/groq-tool-call": (None, ["get_something_by_name"], Usage(304, 49, None, 23)),
     "chat/openai-answer": (None, [], Usage(78, 9, 0, 0)),
     "chat/openai-tool-call": (None, ["get_capital"], Usage(53, 15, 0, 0)),
-    "chat/openrouter-error-in-stream": (TruncatedError, [], Usage(43, 10, 0, 11)),
-    "chat/openrouter-reasoning": (None, [], Usage(43, 36, 0, 13)),
+    "chat/openrouter-error-in-stream": (TruncatedError, [], Usage(43, 10, 0, 11, reported_cost=0)),
+    "chat/openrouter-reasoning": (None, [], Usage(43, 36, 0, 13, reported_cost=0.000669)),
     "responses/deepseek-tool-call": (None, ["get_temperature"], Usage(366, 59, 256, 14)),
-    "responses/openai-answer-after-commentary": (None, [], Usage(147, 16, 0, 0)),
+    "responses/openai-answer-after-commentary": (None, [], Usage(147, 16, 0, 0, 0)),
     "responses/openai-answer": (None, [], Usage(278, 9, 0, 0)),
-    "responses/openai-commentary-then-tool-call": (None, ["get_capital"], Usage(63, 69, 0, 26)),
+    "responses/openai-commentary-then-tool-call": (None, ["get_capital"], Usage(63, 69, 0, 26, 0)),
     "responses/openai-reasoning-then-tool-call": (None, ["final_result"], Usage(53, 469, 0, 448)),
     "responses/openai-tool-call": (None, ["get_capital"], Usage(255, 16, 0, 0)),
 }
@@ -54,9 +54,19 @@ async def test_a_recording_is_read_rightly(name):
         assert type(outcome) is error
     else:
         message = outcome.message
+        assert outcome.model.encode() in body and outcome.id.encode() in body
         arguments = "".join(call.arguments for call in message.tool_calls)
         assert (message.text, message.reasoning, arguments) == plainly_read(body)
         assert [call.name for call in message.tool_calls] == tools
+
+
+async def test_think_tags_and_mistrals_cache_are_read():
+    folder = SHARED / "recordings/misread"
+    completion = await served(stream((folder / "groq-think-tags.sse").read_bytes()))
+    assert completion.message.reasoning.startswith("\nOkay") and "think>" not in completion.message.text
+    assert (completion.usage, completion.model) == (Usage(21, 988), "deepseek-r1-distill-llama-70b")
+    completion = await served(plain(200, (folder / "mistral-cached-tokens.json").read_bytes()))
+    assert (completion.usage, completion.model) == (Usage(64, 6, 32), "mistral-medium-latest")
 
 
 async def test_the_wire_cases_report_their_usage():

@@ -161,3 +161,33 @@ async def test_roles_are_made_to_alternate_for_a_server_that_insists():
         await ask(OpenAIChat("m", base_url=server.url), Request("", [UserMessage("One"), UserMessage("Two")]))
     roles = [[message["role"] for message in request.json["messages"]] for request in server.requests]
     assert roles == [["user", "user"], ["user", "assistant", "user"]]
+
+
+FOREIGN_STEP = after(AssistantMessage(tool_calls=(ToolCall("find"),), reasoning="Private", origin="elsewhere"))
+
+
+@pytest.mark.parametrize(
+    ("field", "words"),
+    [
+        ("thought_signature", "Function call is missing a thought_signature in functionCall parts."),
+        ("reasoning_content", "The `reasoning_content` in the thinking mode must be passed back to the API."),
+        ("reasoning_content", "thinking is enabled but reasoning_content is missing in assistant tool call message"),
+    ],
+)
+async def test_a_field_that_another_providers_step_lacks_gets_a_stand_in(field, words):
+    with WireServer(lambda request: answer("Hi") if field in str(request.json) else plain(400, words)) as server:
+        model = OpenAIChat("m", base_url=server.url)
+        await ask(model, FOREIGN_STEP)
+        await ask(model, FOREIGN_STEP)
+    assert len(server.requests) == 3 and "Private" not in str(server.requests[-1].json)
+
+
+async def test_plain_reasoning_goes_back_with_its_calls_until_that_is_refused():
+    thoughtful = stream(chunk(reasoning="Hm"), chunk(tool_calls=[{"function": {"name": "find"}}]), DONE)
+    refusal = plain(400, {"error": "property 'reasoning' is unsupported"})
+    with WireServer(thoughtful, answer("Hi"), refusal, answer("Hi")) as server:
+        model = OpenAIChat("m", base_url=server.url)
+        request = after((await ask(model)).message)
+        for _ in range(3):
+            await ask(model, request)
+    assert [each.json["messages"][1].get("reasoning") for each in server.requests[1:]] == ["Hm", "Hm", None, None]

@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_fsm.models.chat import ChatReader
+from agent_fsm.models.claude_reader import MessagesReader
 from agent_fsm.models.responses import ResponsesReader
 from tests.models import test_chat_streams as chat
 from tests.models import test_responses as responses
 from tests.models.asking import HELLO, SHARED, Deltas, read
-from tests.wire_server import DONE, chunk, encode
+from tests.wire_server import DONE, chunk, claude, encode
 
 
 def body(parts):
@@ -22,10 +23,13 @@ OWN = [
     *((ChatReader, body([chunk("Half"), *parts])) for parts, _ in chat.ENDINGS.values()),
     *((ChatReader, body([*(chunk(tool_calls=[f]) for f in parts), DONE])) for parts, _ in chat.CALLS.values()),
     *((ResponsesReader, body(reply.parts)) for reply in responses.WAYS.values()),
+    (MessagesReader, body(claude({"type": "thinking", "thinking": "Hé", "signature": "s"}, "Hi").parts)),
 ]
 RECORDED = [
-    (ChatReader if path.parent.name == "chat" else ResponsesReader, path.read_bytes())
-    for path in sorted(SHARED.glob("recordings/*/*.sse"))
+    (reader, path.read_bytes())
+    for folder, reader in {"chat": ChatReader, "responses": ResponsesReader, "messages": MessagesReader}.items()
+    for path in sorted(SHARED.glob(f"recordings/{folder}/*.sse"))
+    if path.stat().st_size < 100_000
 ]
 
 

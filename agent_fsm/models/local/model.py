@@ -32,7 +32,7 @@ class LocalModel:
         return f"LocalModel({self.spec!r})"
 
     async def complete(self, request: Request, sink: Sink) -> Completion:
-        messages = list(hide_media(request.messages, images=True, files=True))
+        messages = list(hide_media(request.messages))
         if any(map(has_media, messages)):
             raise ModelError(f"{self.name} reads only text. Send the message without its images and PDFs.")
         request = require_named_tool(request)  # llama.cpp takes a tool's name for "auto".
