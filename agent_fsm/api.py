@@ -27,12 +27,13 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.events import Approval, Event, ProgressDelta, ReasoningDelta, StateChanged, Status, TextDelta
 from agent_fsm.core.lifecycle import AgentState
-from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
+from agent_fsm.core.messages import AssistantMessage, Citation, Message, ToolCall, ToolResult, Usage, UserMessage
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import State, Transition
 from agent_fsm.core.workflow.rules import never_after, only_after
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.chat import OpenAIChat
+from agent_fsm.models.claude import AnthropicMessages
 from agent_fsm.models.responses import OpenAIResponses
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.host import AgentHost
@@ -48,6 +49,7 @@ __all__ = [
     "AgentError",
     "AgentHost",
     "AgentState",
+    "AnthropicMessages",
     "Approval",
     "Archive",
     "AssistantMessage",
@@ -56,6 +58,7 @@ __all__ = [
     "Cancel",
     "ChartError",
     "ChatAgentStateMachine",
+    "Citation",
     "Context",
     "Deny",
     "Event",

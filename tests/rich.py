@@ -9,6 +9,7 @@ from agent_fsm import (
     Agent,
     AssistantMessage,
     Cancel,
+    Citation,
     Context,
     Hooks,
     ModelError,
@@ -56,7 +57,8 @@ def rich_agent(effects, *, first_time=False, renamed=False):
     def decide(request):
         last = request.messages[-1]
         if last.role == "tool":
-            return AssistantMessage(f"Done with {last.name}. é\u2028", reasoning="Hm.", origin="o", echo={"k": None})
+            text, cited = f"Done with {last.name}. é\u2028", (Citation("https://example.invalid", "A", "Quote", 0, 4),)
+            return AssistantMessage(text, reasoning="Hm.", origin="o", echo={"k": None}, citations=cited)
         return faults.pop(last.text, None) or {
             "tools": [call("charge"), call("lookup"), ToolCall("charge", "{", server_id="s", echo={"a": [1]})],
             "approve": [call("charge"), call("refund"), call("refund")],

@@ -93,7 +93,8 @@ def _said(event: ev.Event) -> list[Part]:
             calls = [f"[calls {one_line(call.name)} {one_line(call.arguments)}]" for call in message.tool_calls]
             said = " ".join(filter(None, [message.text.strip(), *calls, "[unfinished]" * message.interrupted]))
             cost = f"\n{one_line(event.model)} · {wording.duration(event.seconds)} · {wording.tokens(event.usage)}"
-            return [("withheld: ", "yellow") if message.withheld else ("agent: ", "bold cyan"), said, (cost, "dim")]
+            speaker = ("withheld: ", "yellow") if message.withheld else ("agent: ", "bold cyan")
+            return [speaker, said, *wording.sources(message.citations), (cost, "dim")]
         case ev.ActionFinished(text=str(text)):
             return [("agent: ", "bold cyan"), text]
         case ev.TurnEnded(error=error) if error:

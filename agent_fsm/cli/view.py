@@ -41,6 +41,8 @@ class View:
                 )
             case ev.ModelResponded(message=message):
                 self._finish(message.text)
+                if message.citations:
+                    self._note([("· sources:", "dim"), *wording.sources(message.citations)])
                 if message.interrupted:
                     self._disown("[unfinished]")
             case ev.ActionFinished(text=str(text)):

@@ -9,7 +9,7 @@ from agent_fsm.cli.terminal import Part, count, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.bills import in_dollars
-from agent_fsm.core.messages import Message, ToolResult, Usage
+from agent_fsm.core.messages import Citation, Message, ToolResult, Usage
 from agent_fsm.core.transcript import opens_withheld
 
 _COLOURS = {"Ready": "green", "Error": "red", "AwaitingApproval": "yellow"}
@@ -48,6 +48,12 @@ def attachments(files: Sequence[Attachment] | None, urls: Sequence[str] | None =
     lines = [f"{file.name or 'unnamed'} · {file.media_type} · {size(file.size)}" for file in files or ()]
     lines += [f"image at {url}" for url in urls or ()]
     return [(f"\n+ {one_line(line, 400)}", "dim") for line in lines]
+
+
+def sources(citations: Sequence[Citation]) -> list[Part]:
+    """A further line for each."""
+    lines = dict.fromkeys(" · ".join(filter(None, [each.title, each.url])) or each.quote for each in citations)
+    return [(f"\n[{number}] {one_line(line, 400)}", "dim") for number, line in enumerate(lines, 1)]
 
 
 def _result(result: ToolResult, limit: int | None, facts: str = "") -> list[Part]:

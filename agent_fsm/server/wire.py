@@ -116,7 +116,7 @@ async def usage_json(usage: Usage) -> dict[str, float | None]:
 
 async def reply_response(reply: Reply[Any]) -> Response:
     names = "status", "text", "output", "message_id", "workflow_state", "pending_approvals", "tool_results", "reasoning"
-    content = {name: getattr(reply, name) for name in names} | {"usage": await usage_json(reply.usage)}
+    content = {name: getattr(reply, name) for name in (*names, "citations")} | {"usage": await usage_json(reply.usage)}
     return Response(to_json(content, inf_nan_mode="null", exclude=_LEFT_OUT), media_type="application/json")
 
 

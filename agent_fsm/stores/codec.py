@@ -102,7 +102,7 @@ def _writer(name: str, content: bool) -> tuple[bytes, Callable[..., bytes]]:
         if kind is Attachment and field["name"] == "data":
             field["serialization_exclude"] = not content
             field["schema"]["serialization"] = core_schema.plain_serializer_function_ser_schema(b64encode)
-        elif field["name"] in ("files", "images") and field["schema"].get("default") == ():
+        elif field["name"] in ("files", "images", "citations") and field["schema"].get("default") == ():
             field["serialization_exclude_if"] = operator.not_
     return b'{"type":"%s",' % name.encode(), SchemaSerializer(schema).to_json
 

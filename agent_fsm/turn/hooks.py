@@ -13,7 +13,14 @@ from agent_fsm.agents.overrides import LiveOptions
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import CallbackError, ChartError, TurnCancelledError
-from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, well_formed
+from agent_fsm.core.messages import (
+    AssistantMessage,
+    Citation,
+    Message,
+    ToolCall,
+    ToolResult,
+    well_formed,
+)
 from agent_fsm.core.transcript import history_fault
 from agent_fsm.models.base import ModelSettings, Request, Schema
 from agent_fsm.turn.run import Run
@@ -132,7 +139,10 @@ def _answer(new: AssistantMessage, old: AssistantMessage) -> AssistantMessage:
     _require(text.strip() or calls, "is empty. To stop an answer, return Cancel(reason)")
     reasoning = _text(new.reasoning, "reasoning")
     echo = old.echo if new.echo else None
-    return AssistantMessage(text, calls, reasoning, origin=old.origin, echo=echo)
+    cited = _items(new.citations, Citation, "citations")
+    if text != old.text:
+        cited = tuple(replace(each, start=None, end=None) for each in cited)
+    return AssistantMessage(text, calls, reasoning, origin=old.origin, echo=echo, citations=cited)
 
 
 def _call(new: ToolCall, old: ToolCall) -> ToolCall:

@@ -9,6 +9,8 @@ const text = (value) => value && clipped("div.text", value, 4000);
 const code = (value) => value && clipped("pre", unmasked(value));
 const failure = (error) => error && [text(`${error.kind}: ${error.message}`), code(error.partial_text)];
 const reasoning = (value) => value && h("details", h("summary", "Reasoning"), text(value));
+const source = ({ title, url, quote }) => [title, url, quote].filter(Boolean).join(" · ");
+const sources = (cited) => cited?.length && h("details", h("summary", "Sources"), text(cited.map(source).join("\n")));
 const tag = (name, words) => h(`span.tag.${name}`, words);
 const withheld = (isSo) => isSo && tag("bad", "withheld");
 const progress = (line) => line && h("div.progress", unmasked(line.slice(0, 500)));
@@ -53,7 +55,8 @@ const ROWS = {
     const cut = withheld(message.withheld) || (message.interrupted && tag("bad", "unfinished"));
     const calls = message.tool_calls.map((call) => h("code", { title: call.arguments.slice(0, 500) }, call.name));
     const title = head("Agent", cut, calls.length && "calls", calls, about);
-    return [message.withheld ? "failure" : "agent", title, reasoning(message.reasoning), text(message.text)];
+    const content = [reasoning(message.reasoning), text(message.text), sources(message.citations)];
+    return [message.withheld ? "failure" : "agent", title, ...content];
   },
   ModelFailed(e) {
     const retry = e.retry_in != null && `retry in ${duration(e.retry_in)}`;
