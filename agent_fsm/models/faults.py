@@ -18,24 +18,32 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.models.data import as_text
 
+
+class AllowanceError(ContextOverflowError, QuotaError):
+    """One request is larger than the account may send in a minute. A smaller one would pass."""
+
+
 # Searched in order, in the complaint's status, codes and messages. Patterns are compiled on first use.
 _KINDS: tuple[tuple[type[ModelError], str], ...] = (
     (
         QuotaError,
-        r"^402|insufficient.(quota|balance|credit|funds)|credit balance is too low|billing_(hard_limit|not_active)"
-        r"|^(?=.*request too large)(429|.*(rate_limit|per min|a minute|\btpm\b))",
+        r"^402|insufficient.(quota|balance|credit|funds)|credit balance is too low|billing_(hard_limit|not_active)",
     ),
+    (AllowanceError, r"^(?=413|.*request too large)(429|.*(rate_limit|per min|a minute|\btpm\b))"),
     (
         ContextOverflowError,
-        r"context_length_exceeded|exceed_context_size|maximum context length|available context size"
-        r"|greater than the context length|(prompt|input) is too long|exceeds? (the )?context (window|limit)"
-        r"|maximum prompt length|reduce the length of the messages|input token count.{0,40}exceeds the maximum",
+        r"^413|context_length_exceeded|exceed_context_size|maximum context length|available context size"
+        r"|greater than the context length|(prompt|input) is too long|exceeds? (the )?context (window|limit|length)"
+        r"|maximum prompt length|reduce the length of the messages|input token count.{0,40}exceeds the maximum"
+        r"|n_keep.{0,20}>= n_ctx|context (the )?overflows|loaded with (a )?context length of only"
+        r"|context size has been exceeded|reached context length of|exceeded max context length"
+        r"|longer than the context length|request_too_large",
     ),
     (ContentFilterError, r"\bcontent_filter\b|content_policy_violation|requires moderation"),
     (AuthenticationError, r"(invalid|incorrect).(x.)?api.key|api.key.(not valid|invalid)|authentication_error"),
     (TransientModelError, r"tool_use_failed|json_validate_failed|output_parse_failed|overloaded_error|rate_limit_e"),
     (AuthenticationError, r"^40[137]|^0 .*(unauthori[sz]ed|unauthenticated|permission_(error|denied))"),
-    (TransientModelError, r"^(408|409|429|5)"),
+    (TransientModelError, r"^(408|409|429|498|5)"),
     (ModelError, r"^[1-4]|invalid_|not_found|bad_?request"),
     (TransientModelError, r"server.error|gateway|overload|rate.limit|unavailable|exhausted|try again|timed?.?out"),
 )
@@ -72,6 +80,8 @@ class Complaint:
         codes = (value for key, value in self._values if key in ("code", "status", "status_code", "statusCode"))
         self.status = status or next((int(code) for code in codes if re.fullmatch(r"[45][0-9][0-9]", code)), None)
         self.words = " ".join(" ".join(value for _, value in self._values).lower().split())
+        if self.status is None and "overloaded_error" in self.words:
+            self.status = 529  # Anthropic's word for it, once a stream has begun with a 200.
 
     def error(self, default: type[ModelError] = ModelError) -> ModelError:
         """The typed error. `default` is for a complaint with neither a status nor a wording that we know."""
