@@ -29,6 +29,7 @@ from agent_fsm.turn.children import cancel_children
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.model import call_model
+from agent_fsm.turn.retries import leave_gate, wait_to_retry
 from agent_fsm.turn.run import FencedError, Run
 from agent_fsm.turn.tools import run_tools
 
@@ -70,6 +71,7 @@ async def _run_steps(run: Run) -> AgentError | None:
         broken.__cause__ = error
         return broken
     finally:
+        leave_gate(run)
         if cancel_timer:
             cancel_timer()
     return None
@@ -146,8 +148,7 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
         case steps.Admit():
             await _admit(run, step.message)
         case steps.Wait():
-            with run.interruptible():
-                await run.session.clock.sleep_until(step.until)
+            await wait_to_retry(run, step.until)
             retry = lifecycle.fire(AgentState.ERROR, "retry", message_id=run.turn.id)
             await run.begin(lambda _: retry)
         case steps.End():
