@@ -33,7 +33,11 @@ class Notes(BaseModel):
 
 def rich_agent(effects, *, first_time=False, renamed=False):
     """`effects` gets the name and idempotency key of each side effect. Faults are injected only the `first_time`."""
-    faults = {"busy": TransientModelError("busy"), "long": errors.ContextOverflowError("long")} if first_time else {}
+    faults = (
+        {"busy": TransientModelError("busy", status=503), "long": errors.ContextOverflowError("long")}
+        if first_time
+        else {}
+    )
     reached, release = asyncio.Event(), threading.Event()
     loop = asyncio.get_running_loop()
 

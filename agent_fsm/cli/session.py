@@ -44,6 +44,8 @@ class Session:
         self.failed = False
         """Whether any message was refused, or ended without an answer."""
         self._keyboard, self._out, self._err = keyboard, Screen(sys.stdout), Screen(sys.stderr)
+        self._tells_outages = verbose is None and not self._err.is_terminal
+        self._outage: float | None = None
         verbose = self._err.is_terminal if verbose is None else verbose
         self._view = View(self._out if self._out.is_terminal else None, self._err if verbose else None)
         self._shown, self._progress = 0, asyncio.Event()
@@ -98,6 +100,13 @@ class Session:
                 barged_in = True
                 self._err.say()
             self._view.show(event)
+            if (
+                isinstance(event, ev.ModelFailed)
+                and self._tells_outages
+                and event.give_up_at not in (None, self._outage)
+            ):
+                self._outage = event.give_up_at  # Minutes of silence would look like a hang.
+                self._err.say(*wording.describe(event), lead="  ")
             if isinstance(event, ev.TurnEnded):
                 self._conclude(event, update.reply.text if update.reply else "")
                 if update.reply and (parts := wording.withheld(update.reply.messages)):

@@ -107,6 +107,8 @@ def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
             return [(f"… {one_line(event.text, limit)}", "dim")]
         case ev.ModelFailed():
             then = "" if event.retry_in is None else f", retrying in {duration(event.retry_in)}"
+            if event.give_up_at:
+                then = f", waiting for {one_line(event.model)} until {moment(event.give_up_at)} at the latest"
             then = f", going on with {one_line(event.fallback)}" if event.fallback else then
             return [(f"↻ attempt {event.attempt} failed{then}: ", "yellow"), one_line(event.error.message)]
         case ev.ModelPrompted():

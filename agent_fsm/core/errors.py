@@ -127,6 +127,11 @@ class ModelError(AgentError):
 class TransientModelError(ModelError):
     """A failure that may pass: a lost connection, a rate limit, an overloaded server or a cut stream."""
 
+    unreachable: str | None = None
+    """The origin that gave no response, if that is the failure."""
+    is_outage = False
+    """The turn has found that the server is down or is limiting its callers."""
+
     def __init__(
         self, message: str, *, status: int | None = None, retry_after: float | None = None
     ):

@@ -203,6 +203,8 @@ class ModelFailed(Event):
     """Seconds until the next attempt, if there will be one."""
     fallback: str | None = None
     """The model that takes over for the rest of the turn, if this one is exhausted."""
+    give_up_at: float | None = None
+    """When the wait for an outage or a rate limit ends. Until then, the attempt may queue past `retry_in`."""
 
 
 @dataclass(frozen=True, slots=True)

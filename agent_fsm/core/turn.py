@@ -62,6 +62,9 @@ class Attempts:
     """Failures of the current model since its last reply."""
     fallbacks: int = 0
     retry_at: float = 0.0
+    give_up_at: float | None = None
+    outage_failures: int = 0
+    """Those of `failures` that had a `give_up_at`. Both mean nothing while `failures` is 0."""
     trims: tuple[ev.ContextTrimmed, ...] = ()
     """What has been tried against refusals in this step. The last one lasts if the model replies."""
 
@@ -314,6 +317,11 @@ class Turn:
         attempts = self.attempts
         attempts.made += 1
         attempts.retry_at = event.time + (event.retry_in or 0)
+        if attempts.failures == 0:
+            attempts.give_up_at, attempts.outage_failures = None, 0
+        if event.give_up_at:
+            attempts.give_up_at = event.give_up_at
+            attempts.outage_failures += 1
         if event.fallback:
             attempts.fallbacks += 1
             attempts.failures = 0
@@ -326,6 +334,8 @@ class Turn:
             self.crashes = Crashes(self.crashes.deaths + 1, self.lease.alone)
             self.attempts.made += 1  # The dead owner's deltas must not run into the new owner's.
         self.spent.since += event.time - self.spent.until
+        if self.attempts.give_up_at:
+            self.attempts.give_up_at += event.time - self.spent.until
         self.lease = Lease(event.owner, event.seq, bool(event.alone))
         if event.checks:
             self.expect_check()

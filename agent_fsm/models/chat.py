@@ -75,6 +75,7 @@ class ChatReader(Reader):
                 self._read_delta(message, whole=True)
                 self.ended = not self.framer.streamed
             if (reason := choice.get("finish_reason")) and as_text(reason).strip() not in ("", "null"):
+                self.fingerprint = event.get("system_fingerprint")
                 self.end(reason)
                 self.end(as_text(choice.get("native_finish_reason")))
             if "usage" in choice:

@@ -11,6 +11,10 @@ PATIENCE = 10
 """The longest silence, in idle timeouts."""
 
 
+class _SilenceError(ModelError):
+    """It is no refusal, so the request is not tried again with less in view."""
+
+
 class Activity(Enum):
     """What a stream shows of the model."""
 
@@ -59,7 +63,7 @@ class Deadline:
             return TransientModelError(f"The server's keep-alives stopped for {self._idle:g} s.")
         seconds = f"{round(due - self.progress, 3):g} s"
         if self._activity() is Activity.WORKING:
-            return ModelError(
+            return _SilenceError(
                 f"The model worked in silence for {seconds}. It is not called again, as each call may be billed. "
                 f"Lower its reasoning_effort, or raise idle_timeout: the limit is {PATIENCE} times that."
             )

@@ -49,6 +49,12 @@ class Endpoint:
         self._api_key = api_key
         self._secrets: set[str] = set()
 
+    @property
+    def account(self) -> int:
+        """Equal for endpoints that send the same credentials."""
+        key = self._api_key or os.environ.get(self.key_variable or "")
+        return hash((key, self._parts.netloc, self._parts.query, id(self.ready_client)))
+
     def _url_in_environment(self) -> str:
         return os.environ.get(f"{self._prefix}_BASE_URL", "").strip() or self._default_url
 

@@ -43,6 +43,7 @@ _KINDS: tuple[tuple[type[ModelError], str], ...] = (
     (AuthenticationError, r"(invalid|incorrect).(x.)?api.key|api.key.(not valid|invalid)|authentication_error"),
     (TransientModelError, r"tool_use_failed|json_validate_failed|output_parse_failed|overloaded_error|rate_limit_e"),
     (AuthenticationError, r"^40[137]|^0 .*(unauthori[sz]ed|unauthenticated|permission_(error|denied))"),
+    (ModelError, r"^50[01] .*(image|multi.?modal|\bvision|\bpdf)"),  # How text-only servers refuse attachments.
     (TransientModelError, r"^(408|409|429|498|5)"),
     (ModelError, r"^[1-4]|invalid_|not_found|bad_?request"),
     (TransientModelError, r"server.error|gateway|overload|rate.limit|unavailable|exhausted|try again|timed?.?out"),

@@ -50,4 +50,6 @@ def resolve_model(model: str | Model) -> Model:
         return OpenAIResponses(name)
     chat.endpoint.key_variable = key_variable
     chat.endpoint.direct = key_variable is None
+    if prefix == "ollama":
+        chat.ollama.enable()
     return chat

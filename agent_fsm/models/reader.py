@@ -67,6 +67,7 @@ class Reader(ABC):
         self.ended = False
         self.paused = False
         """The server will carry on when it is asked to, so the reply may still be empty."""
+        self.fingerprint: object = None
         self.verdict: ModelError | None = None
         self.complaint: Complaint | None = None
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic_core import from_json
 
-from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError
+from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
 from agent_fsm.models.base import Completion, Request, Schema, Sink, named_tool, require_named_tool
 from agent_fsm.models.data import Json, serialise
 from agent_fsm.models.deadline import Activity, Deadline
 from agent_fsm.models.endpoint import Endpoint
 from agent_fsm.models.media import has_media, move_media_out_of_results
+from agent_fsm.models.ollama import OllamaCheck
 from agent_fsm.models.pool import Pool
 from agent_fsm.models.reader import Reader
 
@@ -82,6 +83,7 @@ class RemoteModel(ABC):
         self.idle_timeout = idle_timeout
         self.endpoint = self._endpoint(base_url, api_key, client)
         self.origin = self.endpoint.url + self._path
+        self.ollama = OllamaCheck(self.endpoint, name, idle_timeout)
         self._refused = self._never_taken
         self._has_connected = False
         self._has_reasoned = False
@@ -129,7 +131,9 @@ class RemoteModel(ABC):
             reader = self._reader(request, sink, self.origin)
             reader.prefix = body.prefix
             try:
+                was_checked = await self.ollama.before(body.data)
                 completion = await self._attempt(body.data, reader, will_reason)
+                await self.ollama.after(body.data, completion.usage, was_checked=was_checked)
             except ModelError as error:
                 for part in self._refusals(error, reader, body.offered):
                     smaller = self._body(request, refused | {part})
@@ -205,6 +209,10 @@ class RemoteModel(ABC):
                 reader.complaint = complaint
                 raise complaint.error() from None
             cut = sdk.connection_error(error, answered=response is not None)
+            if response is None and isinstance(cut, TransientModelError):
+                cut.unreachable = self.origin
+        if reader.fingerprint == "fp_ollama":
+            self.ollama.enable()
         return reader.finish(cut)
 
     def _body(self, request: Request, refused: frozenset[str]) -> Body:

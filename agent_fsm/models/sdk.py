@@ -41,7 +41,7 @@ def _certificates(*variables: str | None) -> ssl.SSLContext:
 class _Http(openai.DefaultAioHttpClient):
     def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
         """The SDK has settled the headers, and the body is bytes. The stock method would go over both again."""
-        body, params, headers = given["content"], given.get("params"), given.get("headers")
+        body, params, headers = given.get("content", b""), given.get("params"), given.get("headers")
         request = httpx2.Request(method, url, params=params, headers=headers, stream=httpx2.ByteStream(body))
         request.headers["Content-Length"] = str(len(body))
         request.read()

@@ -20,6 +20,7 @@ from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.view import clip
 from agent_fsm.turn import user_code
+from agent_fsm.turn.gates import Ticket
 from agent_fsm.turn.interrupts import Interruptible
 from agent_fsm.turn.ports import TurnSession
 
@@ -47,6 +48,8 @@ class Run:
         """The tools that the model was offered in this step."""
         self.withdrawn_tools: Collection[str] = ()
         """Those that a hook took out of the request."""
+        self.ticket: Ticket | None = None
+        """Its room for one call to a model that is in trouble."""
         self.partial_text = ""
         self.error: AgentError | None = None
         """The error that ended the turn, with its cause, which the journal does not keep."""

@@ -37,7 +37,7 @@ class Shell:
 
     def __init__(self, folder, program=CLI):
         self.folder, self.program = folder, program
-        ambient = re.compile(r"OPENAI_.*|AGENT_FSM_.*|.*_API_KEY|(NO|FORCE)_COLOR|PYTHONUNBUFFERED")
+        ambient = re.compile(r"OPENAI_.*|ANTHROPIC_.*|AGENT_FSM_.*|.*_API_KEY|(NO|FORCE)_COLOR|PYTHONUNBUFFERED")
         self.env = {name: value for name, value in os.environ.items() if not ambient.fullmatch(name)}
         self.env |= {"XDG_DATA_HOME": str(folder / "data"), "TERM": "xterm", "COLUMNS": "200", "no_proxy": "127.0.0.1"}
         if sys.platform == "darwin":

@@ -4,11 +4,23 @@ from contextlib import suppress
 
 import pytest
 
-from agent_fsm import AgentHost, Image, ModelError, RetryPolicy, Summary, errors, events
+from agent_fsm import (
+    Agent,
+    AgentHost,
+    ChatAgentStateMachine,
+    Image,
+    ModelError,
+    OpenAIChat,
+    RetryPolicy,
+    Summary,
+    errors,
+    events,
+)
 from agent_fsm.core.refusals import MAX_TRIES
 from agent_fsm.core.view import estimate_tokens
 from agent_fsm.testing import ScriptedModel, call
 from tests.support import agent_for, assert_sound, journal, machine_for, requests, texts
+from tests.wire_server import HANG, WireServer, answer, chunk, plain, stream, tool_calls
 
 PNG = b"\x89PNG\r\n\x1a\n"
 KINDS = pytest.mark.parametrize("kind", [ModelError, errors.ContentFilterError])
@@ -188,3 +200,26 @@ async def test_what_was_refused_is_kept_from_the_summariser_too():
     machine = served_by(Server("NASTY"), memory=Summary(after_tokens=0, keep_turns=0, model=writer))
     await say(machine, "fetch nasty", "hello")
     assert len(await journal(machine, events.HistorySummarised)) == 1
+
+
+@pytest.mark.parametrize("status", [400, 404, 422, 500])
+async def test_a_text_only_server_goes_on_after_a_screenshot_whatever_its_status(status):
+    def reply(request):
+        if "image_url" in str(request.json):
+            return plain(status, {"error": {"message": "Image input is not supported."}})
+        return answer("ok")
+
+    with WireServer(tool_calls(("look", "{}")), reply) as server:
+        machine = ChatAgentStateMachine(Agent(OpenAIChat("m", base_url=server.url), tools=[look]))
+        await say(machine, "look", "hello")
+    assert len(server.requests) == 4
+
+
+async def test_a_model_that_was_cut_off_in_silence_is_not_paid_for_again():
+    with WireServer(answer("ok"), stream(chunk(reasoning="Hm."), HANG)) as server:
+        machine = ChatAgentStateMachine(Agent(OpenAIChat("m", base_url=server.url)))
+        await say(machine, "this", images=[PNG])
+        machine.agent.model.idle_timeout = 0.1
+        with pytest.raises(ModelError, match="silence"):
+            await say(machine, "think")
+    assert len(server.requests) == 2

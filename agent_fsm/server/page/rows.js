@@ -60,7 +60,8 @@ const ROWS = {
   },
   ModelFailed(e) {
     const retry = e.retry_in != null && `retry in ${duration(e.retry_in)}`;
-    const next = e.fallback ? `falls back to ${e.fallback}` : retry;
+    const outage = e.give_up_at && `waits for up to ${duration(e.give_up_at - e.time)}`;
+    const next = e.fallback ? `falls back to ${e.fallback}` : outage || retry;
     const title = head("Model call failed", facts(e.model, `call ${e.attempt} of the turn`, next, tokens(e.usage)));
     return [next ? "retry" : "failure", title, failure(e.error)];
   },
