@@ -38,11 +38,14 @@ from agent_fsm.models.responses import OpenAIResponses
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.machine import ChatAgentStateMachine
+from agent_fsm.runtime.single import run_once
 from agent_fsm.runtime.tickets import Ticket
 from agent_fsm.stores.base import Query, Store
 from agent_fsm.stores.memory import MemoryStore
 from agent_fsm.stores.postgres import PostgresStore
 from agent_fsm.stores.sqlite import SQLiteStore
+
+Agent.runner = run_once
 
 __all__ = [
     "Agent",

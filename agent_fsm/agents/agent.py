@@ -1,9 +1,9 @@
 """An agent: everything about a conversation that is not the conversation."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, NoReturn, Self
+from typing import Any, ClassVar, Generic, NoReturn, Self
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -11,6 +11,7 @@ from agent_fsm.agents.hooks import Hooks, as_hooks
 from agent_fsm.agents.limits import Limits
 from agent_fsm.agents.memory import Memory, Summary, Window, takes_context
 from agent_fsm.agents.prices import Prices, prepare_prices
+from agent_fsm.agents.reply import Reply
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.roles import Instructions, Role, Roles, Toolset, output_shape, prepare_tools
 from agent_fsm.agents.tools import Tool, ToolSource
@@ -70,6 +71,8 @@ class Agent(Generic[Output]):
     tool_concurrency: int = 1
     """Calls of one step that may run at once. At 1, side effects happen in the order of the calls."""
     roles: Roles = field(init=False, repr=False)
+    runner: ClassVar[Callable[..., Awaitable[Reply[Any]]]]
+    """What `run` calls. The runtime is built on agents, so `api.py` puts the two together."""
 
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
@@ -125,6 +128,13 @@ class Agent(Generic[Output]):
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)
+
+    async def run(self, text: str, **options: Any) -> Reply[Output]:
+        """Answer one message, in a conversation that is not kept. It takes the options of `process_message`.
+
+        In a tool, a hook or an action, what it spends counts toward that turn's limits.
+        """
+        return await Agent.runner(self, text, **options)
 
     def as_tool(self, name: str, description: str) -> Tool[..., Any]:
         """This agent as a tool for another. Each call starts a child conversation."""

@@ -30,5 +30,9 @@ class Limits:
                 )
 
     @property
+    def bounds_tokens(self) -> bool:
+        return self.tokens is not None or self.conversation_tokens is not None
+
+    @property
     def bounds_cost(self) -> bool:
         return self.cost is not None or self.conversation_cost is not None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from agent_fsm.core import events as ev
 from agent_fsm.core import patches
@@ -12,9 +12,10 @@ from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessa
 from agent_fsm.core.queue import Queue
 from agent_fsm.core.transcript import StoredSummary, Transcript
 from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn
-from agent_fsm.core.visit import Dialogue, Visit, replaces_deadline
+from agent_fsm.core.visit import DEADLINE_EVENTS, Dialogue, Visit, replaces_deadline, timer_after
 
 _STATES = {state.value: state for state in AgentState}
+_WithUsage: TypeAlias = ev.ToolFinished | ev.ModelFailed | ev.SummaryFailed | ev.UsageAdded
 
 
 @dataclass(slots=True)
@@ -31,6 +32,7 @@ class Outcome:
     usage: Usage = NO_USAGE
     answers: tuple[Answer, ...] = ()
     overrides: ev.Overrides | None = None
+    tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -47,6 +49,8 @@ class Conversation:
     visit: Visit | None = None
     data: dict[str, Any] = field(default_factory=dict)
     """The workflow's data, as JSON. It is replaced when it changes, and never changed in place."""
+    timer: float | None = None
+    """When the next deadline passes, its own or a paused child's. The stores' index has the same."""
 
     # The rest is the record of the past, which `next_step` does not read.
     transcript: Transcript = field(default_factory=Transcript)
@@ -84,6 +88,7 @@ class Conversation:
             turn,
             visit,
             self.data,
+            self.timer,
         )
 
     @property
@@ -140,8 +145,10 @@ class Conversation:
         self.time = event.time
         if event.agent:
             self.agent = event.agent
-        if self.visit and replaces_deadline(event):
-            self.visit.deadline = event if type(event) is ev.DeadlineSet else None
+        if type(event) in DEADLINE_EVENTS and replaces_deadline(event):
+            self.timer = timer_after(event)
+            if self.visit and type(event) is not ev.TimerSet:
+                self.visit.deadline = event if type(event) is ev.DeadlineSet else None
         _FOLDS.get(type(event), Conversation._turn_event)(self, event)
 
     def apply_stored(self, events: Iterable[ev.Event], source: str) -> None:
@@ -218,12 +225,10 @@ class Conversation:
                 self.answer = self.visit.state, event.message.text
                 self.visit.dialogue = Dialogue.ANSWERED
 
-    def _turn_event_with_usage(
-        self, event: ev.ToolFinished | ev.ModelFailed | ev.SummaryFailed
-    ) -> None:
+    def _turn_event_with_usage(self, event: _WithUsage) -> None:
         self._turn_event(event)
         if event.usage:
-            self._spend(event.usage)
+            self._spend(event.usage, getattr(event, "estimated_tokens", None))
 
     def _prompted(self, event: ev.ModelPrompted) -> None:
         self._turn_event(event)
@@ -248,6 +253,7 @@ class Conversation:
         outcome.start = turn.start
         outcome.overrides = turn.message.overrides
         outcome.usage = turn.spent.usage
+        outcome.tokens = turn.spent.tokens
         outcome.answers = tuple(turn.answers)
         if id != turn.id:
             turn.joined = tuple(other for other in turn.joined if other != id)
@@ -316,6 +322,8 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.ModelResponded: Conversation._responded,
     ev.ModelFailed: Conversation._turn_event_with_usage,
     ev.ToolFinished: Conversation._turn_event_with_usage,
+    ev.UsageAdded: Conversation._turn_event_with_usage,
+    ev.TimerSet: Conversation._nothing_more,
     ev.ModelPrompted: Conversation._prompted,
     ev.HistorySummarised: Conversation._summarised,
     ev.TurnEnded: Conversation._ended,

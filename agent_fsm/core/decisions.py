@@ -96,7 +96,27 @@ def decide(conversation: Conversation, decisions: list[ev.ApprovalDecided]) -> l
             )
     if turn is None or not decisions or len(decisions) < len(pending):
         return [*decisions]
-    return [*decisions, *lifecycle.fire(conversation.state, "decide", message_id=turn.id)]
+    return [*decisions, *_end_pause(conversation, turn.id)]
+
+
+def watch_children(conversation: Conversation, now: float) -> list[ev.Event]:
+    """Have a paused turn woken for its children's next deadline or, if that has passed, wake it."""
+    turn = conversation.turn
+    expires = turn.expires if turn and conversation.state is AgentState.AWAITING_APPROVAL else None
+    if turn is None or expires is None:
+        return []
+    if expires <= now:
+        return [ev.ApprovalsWithdrawn(message_id=turn.id), *_end_pause(conversation, turn.id)]
+    is_sooner = conversation.timer is None or expires < conversation.timer
+    return [ev.TimerSet(expires, message_id=turn.id)] if is_sooner else []
+
+
+def _end_pause(conversation: Conversation, turn_id: str) -> list[ev.Event]:
+    """Children that run watch their own deadlines, so the timer goes back to the workflow's."""
+    events = lifecycle.fire(conversation.state, "decide", message_id=turn_id)
+    deadline = conversation.visit.deadline if conversation.visit else None
+    own = deadline.at if deadline else None
+    return events if conversation.timer == own else [*events, ev.TimerSet(own, message_id=turn_id)]
 
 
 def deny_pending(conversation: Conversation, reason: str) -> list[ev.Event]:

@@ -104,7 +104,7 @@ class HistoryImported(Event):
 
 @dataclass(frozen=True, slots=True)
 class ConversationLinked(Event):
-    """The conversation serves a tool call in another one, which drives it."""
+    """The conversation serves a tool call or a branch of another one, which drives it."""
 
     parent: str
 
@@ -259,6 +259,15 @@ class ToolFinished(Event):
     seconds: float | None = None
     usage: Usage | None = None
     """What the tool spent, if it is another agent."""
+    estimated_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class UsageAdded(Event):
+    """A tool, a hook or an action called `Agent.run`, which spent this."""
+
+    usage: Usage
+    estimated_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,12 +279,26 @@ class ToolFinishedLate(Event):
 
 @dataclass(frozen=True, slots=True)
 class ApprovalRequested(Event):
-    """A call needs a decision. For an agent used as a tool, `call_id` is the call to that agent."""
+    """A call needs a decision. If a child made it, `call_id` is that child's call or branch."""
 
     approval: Approval
     call_id: str
     changed_call: ToolCall | None = None
     """The call that is to be approved, if a hook changed the model's."""
+    expires: float | None = None
+    """The next deadline of the child that asks."""
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalsWithdrawn(Event):
+    """A paused child's deadline passed. The turn goes on, and asks again for whatever still waits."""
+
+
+@dataclass(frozen=True, slots=True)
+class TimerSet(Event):
+    """When the conversation next needs its timer, as a paused child's deadline comes first or no longer does."""
+
+    at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,8 @@ class Call:
     decisions: tuple[ev.ApprovalDecided, ...] = ()
     changed_call: ToolCall | None = None
     """What was put up for approval, if a hook had changed the call."""
+    expires: float | None = None
+    """The deadline of the agent that it called, which is paused."""
 
     @property
     def is_running(self) -> bool:
@@ -176,6 +178,12 @@ class Turn:
     def pending_approvals(self) -> list[ev.Approval]:
         return [request for call in self.calls.values() for request in call.pending_approvals]
 
+    @property
+    def expires(self) -> float | None:
+        """The soonest deadline of a child that waits for a decision."""
+        waiting = (call for call in self.calls.values() if call.pending_approvals)
+        return min((call.expires for call in waiting if call.expires), default=None)
+
     def preview(self) -> "Turn":
         """A copy to fold further events into. It leaves out the answers, which decide nothing."""
         copy = _copy(self)
@@ -262,8 +270,11 @@ class Turn:
                 call = self.calls[event.call_id]
                 requests = (*call.requests, event.approval)
                 self.calls[event.call_id] = replace(
-                    call, requests=requests, changed_call=event.changed_call
+                    call, requests=requests, changed_call=event.changed_call, expires=event.expires
                 )
+            case ev.ApprovalsWithdrawn():
+                self._withdraw_approvals()
+                return
             case ev.MessageChecked():
                 self.check = Check.PASSED
             case ev.RequestStopped():
@@ -339,6 +350,11 @@ class Turn:
         self.lease = Lease(event.owner, event.seq, bool(event.alone))
         if event.checks:
             self.expect_check()
+
+    def _withdraw_approvals(self) -> None:
+        for id, call in self.calls.items():
+            decided = tuple(each for each in call.requests if call.decision(each.id))
+            self.calls[id] = replace(call, requests=decided)
 
     def _decided(self, event: ev.ApprovalDecided) -> None:
         for id, call in self.calls.items():

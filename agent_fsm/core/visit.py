@@ -99,7 +99,9 @@ class Visit:
         self.pending.pop("on_enter", None)
 
 
-DEADLINE_EVENTS = (ev.StateChanged, ev.MessageAccepted, ev.JournalCopied, ev.DeadlineSet)
+DEADLINE_EVENTS = frozenset(
+    {ev.StateChanged, ev.MessageAccepted, ev.JournalCopied, ev.DeadlineSet, ev.TimerSet}
+)
 """The only kinds of event for which `replaces_deadline` can be true."""
 
 
@@ -114,4 +116,9 @@ def replaces_deadline(event: ev.Event) -> bool:
         return event.is_deadline
     if type(event) is ev.JournalCopied:
         return not event.resumed
-    return type(event) is ev.DeadlineSet
+    return type(event) in (ev.DeadlineSet, ev.TimerSet)
+
+
+def timer_after(event: ev.Event) -> float | None:
+    """When the timer is due, after an event that replaces the deadline."""
+    return event.at if isinstance(event, ev.DeadlineSet | ev.TimerSet) else None

@@ -215,10 +215,9 @@ class AgentHost(Generic[Output]):
             raise fault
         if conversation.state not in IDLE_STATES:
             return 0 if session.may_start_turn() else None
-        deadline = conversation.visit.deadline if conversation.visit else None
-        if deadline is None or session.fit is not Fit.OURS:
+        if conversation.timer is None or session.fit is not Fit.OURS:
             return None
-        return max(0, deadline.at - session.clock.now())
+        return max(0, conversation.timer - session.clock.now())
 
     # Closing.
 

@@ -150,7 +150,8 @@ class Scheduler:
         session.delivery.fault = None
         self.state = Scheduling.WAITING
         self._job = job
-        context = sender.context.copy() if sender else None
+        origin = sender or session.caller
+        context = origin.context.copy() if origin else None
         self.task = session.resources.loop.spawn(self._work(job, may_take), context)
         self.task.add_done_callback(self._finished)
 

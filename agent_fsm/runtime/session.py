@@ -35,6 +35,7 @@ from agent_fsm.runtime.publisher import Publisher
 from agent_fsm.runtime.resources import Phase, Resources
 from agent_fsm.runtime.scheduler import Scheduler
 from agent_fsm.turn import user_code
+from agent_fsm.turn.family import Account, Caller
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class Session:
         self.delivery = Delivery(self.conversation)
         self.scheduler = Scheduler(self)
         self.swapped_agent: Agent[Any] | None = None
+        self.caller: Caller | None = None
         self.machine: Any = None
         """The application's handle on it, if the application has asked for one."""
 
@@ -129,7 +131,7 @@ class Session:
 
         before = conversation.seq
         try:
-            if conversation.visit:
+            if conversation.timer:
                 with suppress(InputError):  # The data no longer fits. A turn will say so.
                     await self.queue_deadline()
             appended = await self.journal.append_input(build)
@@ -153,7 +155,7 @@ class Session:
             if self.fit is Fit.OURS:
                 deadlines.check(batch, self.agent.workflow)
 
-        if self.conversation.visit and self.conversation.visit.deadline:
+        if self.conversation.timer:
             await self.journal.append(build)
 
     async def cancel(self, message_id: str | None, reason: str) -> bool:
@@ -199,7 +201,7 @@ class Session:
         kind, conversation = self.fit, self.conversation
         if kind is Fit.NEEDS_PARENT:
             raise InputError(
-                f"Conversation {self.id!r} serves a tool call. Address its parent, {conversation.parent!r}."
+                f"Conversation {self.id!r} works for another. Address its parent, {conversation.parent!r}."
             )
         if kind is Fit.FOREIGN or (kind is Fit.NEEDS_SWAP and decisions.work_in_hand(conversation)):
             raise wrong_agent_error(self.id, conversation, kind)
@@ -237,10 +239,14 @@ class Session:
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self.resources.loop.spawn(work)
 
-    async def open_child(self, call_id: str, agent: Agent[Any]) -> "Session":
-        child: Session = await self.resources.open_session(f"{self.id}/{call_id}")
-        child.swapped_agent = agent
+    async def open_child(self, key: str, agent: Agent[Any], caller: Caller) -> "Session":
+        child: Session = await self.resources.open_session(f"{self.id}/{key}")
+        child.swapped_agent, child.caller = agent, caller
         return child
+
+    @property
+    def account(self) -> Account | None:
+        return self.scheduler.run.account if self.scheduler.run else None
 
     # Waiting.
 
@@ -307,8 +313,10 @@ class Session:
         """Act on events that have just been folded, whichever host appended them."""
         conversation, waiters = self.conversation, self.delivery.waiters
         self.publisher.publish(events)
-        if conversation.visit:
+        if conversation.timer:
             self.watch_deadline()
+        if self.caller:
+            self.caller.follow(events)
         for event in events:
             if type(event) is ev.TurnEnded:
                 self._on_outcome(event.message_id)
@@ -342,9 +350,8 @@ class Session:
         delivery.waiters.wake(message_id)
 
     def watch_deadline(self) -> None:
-        visit = self.conversation.visit
-        if visit and visit.deadline:
-            self.resources.timer.expect(visit.deadline.at)
+        if self.conversation.timer and self.conversation.parent is None:
+            self.resources.timer.expect(self.conversation.timer)
 
     async def refresh(self) -> None:
         try:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError
-from agent_fsm.core.visit import DEADLINE_EVENTS, replaces_deadline
+from agent_fsm.core.visit import DEADLINE_EVENTS, replaces_deadline, timer_after
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
         if type(event) not in _INDEXED:
             continue
         if replaces_deadline(event):
-            changes["deadline"] = event.at if isinstance(event, ev.DeadlineSet) else None
+            changes["deadline"] = timer_after(event)
         if type(event) is ev.StateChanged:
             changes["state" if event.chart == "lifecycle" else "workflow_state"] = event.target
         elif isinstance(event, (ev.WorkflowStarted, ev.StateRenamed)):

@@ -15,16 +15,17 @@ from agent_fsm.agents.tools import Tool
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import InputError
-from agent_fsm.core.messages import ToolCall, ToolResult, Usage, well_formed
+from agent_fsm.core.errors import InputError, ToolError
+from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
 from agent_fsm.core.transcript import withheld_result
 from agent_fsm.turn import tracing, user_code
-from agent_fsm.turn.children import run_child, stop_child
+from agent_fsm.turn.children import Pause
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.invocation import invoke, within_timeout
 from agent_fsm.turn.results import Report, report_of
 from agent_fsm.turn.run import Run
+from agent_fsm.turn.subagents import call_subagent, stop_subagent
 
 
 @dataclass(slots=True)
@@ -63,7 +64,7 @@ async def run_calls(run: Run, cleared: Sequence[Cleared]) -> list[ev.ApprovalReq
 
     calls = iter(cleared)
     if lanes > 1:
-        run.commit_lock = asyncio.Lock()
+        run.commit_lock = run.commit_lock or asyncio.Lock()
         async with asyncio.TaskGroup() as group:
             for _ in range(lanes):
                 group.create_task(lane_beside_others(calls))
@@ -84,8 +85,8 @@ async def _run_call(run: Run, item: Cleared) -> list[ev.ApprovalRequested]:
         await tracing.tracer.tool(run, call, _call_and_check(run, item, finish))
     finally:
         if finish.result:
-            run.record_decision(finish.events)
-    return [ev.ApprovalRequested(each, call.id, message_id=turn_id) for each in finish.approvals]
+            run.record_decision(partial(finish.events, run))
+    return finish.outcome.requests(call.id, turn_id) if isinstance(finish.outcome, Pause) else []
 
 
 @dataclass(slots=True)
@@ -97,8 +98,7 @@ class _Finish:
     has_succeeded: bool = False
     """The tool did, whatever a hook has made of its result."""
     seconds: float | None = None
-    usage: Usage | None = None
-    approvals: Sequence[ev.Approval] = ()
+    outcome: Report | Pause | None = None
 
     def merge(self, conversation: Conversation) -> list[ev.Event]:
         """The call's writes. If they are refused, its result says so."""
@@ -114,31 +114,29 @@ class _Finish:
             self.has_succeeded = False
             return []
 
-    def events(self, conversation: Conversation) -> list[ev.Event]:
+    def events(self, run: Run, conversation: Conversation) -> list[ev.Event]:
         changes = self.merge(conversation)
-        assert self.result, "a call that is paused has not finished"
-        turn_id = self.scope.turn.id
-        return [
-            *changes,
-            ev.ToolFinished(self.result, self.seconds, self.usage, message_id=turn_id),
-        ]
+        assert self.result and isinstance(self.outcome, Report), (
+            "a call that is paused has not finished"
+        )
+        run.account.children.pop(self.scope.call_id, None)
+        return [*changes, self.outcome.finished(self.result, self.seconds, run.turn.id)]
 
 
 async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> tracing.ToolEnd:
     """Call the tool, and pass its result through the hooks before anything can store or show it."""
     started, limit = run.session.clock.now(), run.agent.limits.result_chars
     report = await report_of(item.call, _invoke(run, item, finish.scope), limit, item.tool.timeout)
-    if report.approvals:
-        finish.approvals = report.approvals
-        return None, report.error_type
+    finish.outcome = report
+    if isinstance(report, Pause):
+        return None, ToolError
     if report.error_type is TimeoutError and isinstance(item.tool.function, Subagent):
         # Left alone, it would go on spending, and none of that would be counted.
-        stopped = await stop_child(run, item.tool.function.agent, item.call.id, report.text)
-        report.usage = stopped.usage
+        stopped = await stop_subagent(run, item.tool.function, item.call.id, report.text)
+        report.spending = stopped.spending
     finish.result = _result(item, report)
     finish.has_succeeded = report.has_returned
     finish.seconds = round(run.session.clock.now() - started, 4)
-    finish.usage = report.usage
     if run.hooks("after_tool"):
         finish.merge(run.conversation)
         unchecked, finish.result = finish.result, withheld_result(finish.result)
@@ -150,7 +148,7 @@ def _invoke(run: Run, item: Cleared, scope: Scope) -> Awaitable[Any]:
     """Call a tool, and consume what it returns in the same thread and under the same timeout."""
     tool, arguments, limit = item.tool, item.arguments, run.agent.limits.result_chars
     if isinstance(tool.function, Subagent):
-        child = partial(run_child, run, tool.function.agent, item.call.id, arguments["task"])
+        child = partial(call_subagent, run, tool.function, item.call.id, arguments["task"])
         return within_timeout(run, tool.timeout, user_code.call(run.session, child))
     if tool.signature.context_parameter:
         arguments = {**arguments, tool.signature.context_parameter: Context(scope)}
@@ -189,9 +187,8 @@ def _record_when_late(run: Run, item: Cleared, thread: asyncio.Task[Any]) -> Non
         return cast(Rendered, value)
 
     async def record() -> None:
-        result = _result(
-            item, await report_of(item.call, returned(), run.agent.limits.result_chars)
-        )
+        report = await report_of(item.call, returned(), run.agent.limits.result_chars)
+        result = _result(item, cast(Report, report))
         if run.hooks("after_tool"):  # It is too late to call them.
             result = withheld_result(result)
         late = ev.ToolFinishedLate(result, message_id=run.turn.id)

@@ -1,116 +1,134 @@
-"""An agent as another's tool.
+"""Child conversations, of which agents as tools and branches are both made.
 
-Each call has a child conversation, and is that conversation's one message. So calling again after a
-pause or a crash does not start over: it finds the message, and waits for its outcome.
+Theory of operation: a child has a journal of its own, and its task is one message there. So driving
+it again after a pause or a crash does not start over: that finds the message, and waits for what
+comes of it. A child runs only while its parent's turn does. When it pauses, its parent asks for its
+approvals, and wakes for its next deadline.
 """
 
-from dataclasses import replace
-from typing import Any, TypeVar
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
-from agent_fsm.agents.agent import Agent, Subagent
+from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.reply import Reply
+from agent_fsm.clock import Clock
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import AgentError, ToolError
-from agent_fsm.core.messages import ToolResult
-from agent_fsm.core.transcript import withheld_result
-from agent_fsm.core.view import clip
-from agent_fsm.turn import user_code
-from agent_fsm.turn.budgets import cost_left, tokens_left
+from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.turn.family import Spending, messages_from, spent_on
 from agent_fsm.turn.ports import Child
-from agent_fsm.turn.results import Report
 from agent_fsm.turn.run import Run
 
-N = TypeVar("N", int, float)
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What a child is asked to do."""
+
+    key: str
+    """It tells the child from its parent's others."""
+    agent: Agent[Any]
+    text: str
+    message_id: str
 
 
-async def run_child(run: Run, agent: Agent[Any], call_id: str, task: str) -> Report:
-    """Start or resume a call's child, and wait until it has answered or paused."""
-    if not task or task.isspace():
-        raise ToolError("The task is empty.")
-    child = await _open(run, agent, call_id)
-    await child.append_input(lambda now: [] if now.seq else [ev.ConversationLinked(run.session.id)])
-    metadata = run.turn.message.metadata
-    await child.send(ev.MessageAccepted(task, metadata=metadata, message_id=call_id))
-    call = run.turn.calls[call_id]
-
-    def pass_on_decisions(conversation: Conversation) -> list[ev.Event]:
-        pending = conversation.turn.pending_approvals if conversation.turn else []
-        decided = [call.decision(request.id) for request in pending]
-        copies = [replace(each, message_id=call_id) for each in decided if each]
-        return decisions.decide(conversation, copies)
-
-    if call.decisions:
-        await child.append_input(pass_on_decisions)
-    await child.wait_for_reply(call_id)
-    report = _report(child.reply(call_id))
-    report.text = clip(report.text, run.agent.limits.result_chars)
-    return report
+class Ending(NamedTuple):
+    reply: Reply[Any] | None
+    """None if it was stopped with no outcome: before it began, or while it waited for a deadline."""
+    spending: Spending
 
 
-async def cancel_children(run: Run, reason: str) -> None:
-    """The turn is ending early, so cancel each child that has not reported, and record its result."""
-    if not any(call.is_running for call in run.turn.calls.values()):
-        return
-    await run.save()
-    for call in [call.call for call in run.turn.calls.values() if call.is_running]:
-        try:
-            run.use_current_agent()
-            tool = run.role.tools.by_name.get(call.name)
-            if tool is None or not isinstance(tool.function, Subagent):
-                continue
-            report = await stop_child(run, tool.function.agent, call.id, reason)
-        except AgentError as error:
-            user_code.log_failure(f"Cancelling the agent behind tool '{call.name}'", error)
-            continue
-        text = clip(report.text, run.agent.limits.result_chars)
-        result = ToolResult(call.id, call.name, text, report.is_error)
-        if run.hooks("after_tool") and not result.is_error:  # It is too late to call them.
-            result = withheld_result(result)
-        run.record(ev.ToolFinished(result, usage=report.usage, message_id=run.turn.id))
+class Pause(NamedTuple):
+    approvals: Sequence[ev.Approval]
+    expires: float | None
+    """When the child has to be driven again, even with no decision."""
+
+    def requests(self, key: str, turn_id: str) -> list[ev.ApprovalRequested]:
+        return [
+            ev.ApprovalRequested(each, key, expires=self.expires, message_id=turn_id)
+            for each in self.approvals
+        ]
 
 
-async def stop_child(run: Run, agent: Agent[Any], call_id: str, reason: str) -> Report:
-    """Cancel a call's child, unless it has ended."""
-    child = await _open(run, agent, call_id)
-    if not child.conversation.knows(call_id):
-        return Report("Not run: the turn ended first.", is_error=True)
-    await child.cancel(call_id, reason)
-    return _report(child.reply(call_id))
+async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> Ending | Pause:
+    """Start or resume a child, and wait until it has ended or paused. Cancelling this leaves it running."""
+    child, clock = await _open(run, task), run.session.clock
+    conversation = child.conversation
+    while True:
+        looked_at = clock.now()
+        await child.append_input(partial(_inputs, run, task, decided))
+        while conversation.current and conversation.state is not AgentState.AWAITING_APPROVAL:
+            await child.wait_for_reply(conversation.current.message_id)
+        if reply := _final_reply(child, task):
+            return Ending(reply, _spending(child, task))
+        # One that had passed before the input can't be taken, or it would have been.
+        timer = conversation.timer if (conversation.timer or 0) > looked_at else None
+        if conversation.turn:
+            return Pause(conversation.turn.pending_approvals, timer)
+        if timer is None:
+            return Ending(child.reply(task.message_id), _spending(child, task))
+        await _wait_until(clock, timer)
 
 
-async def _open(run: Run, agent: Agent[Any], call_id: str) -> Child:
-    """The child gets the caller's deps and prices where it has none, and no more than the caller has left."""
-    cost = await cost_left(run)
-    limits = replace(
-        agent.limits,
-        tokens=_least(agent.limits.tokens, tokens_left(run)),
-        cost=_least(agent.limits.cost, cost and cost / _sharing(run)),
-    )
-    deps = run.role.deps if agent.deps is None else agent.deps
-    prices = {**run.agent.prices, **agent.prices}
-    if limits != agent.limits or deps is not agent.deps or prices != agent.prices:
-        agent = agent.replace(deps=deps, limits=limits, prices=prices)
-    return await run.session.open_child(call_id, agent)
+async def stop(run: Run, task: Task, reason: str) -> Ending:
+    """Cancel a child, unless it has ended."""
+    child = await _open(run, task)
+    while message := child.conversation.current:
+        await child.cancel(message.message_id, reason)
+    return Ending(_final_reply(child, task), _spending(child, task))
 
 
-def _least(own: N | None, callers: N | None) -> N | None:
-    return min((limit for limit in (own, callers) if limit is not None), default=None)
+async def _open(run: Run, task: Task) -> Child:
+    child = await run.session.open_child(task.key, task.agent, run.as_caller(task.key))
+    run.account.children[task.key] = partial(_spending, child, task)
+    return child
 
 
-def _sharing(run: Run) -> int:
-    """How many children share what is left. Side by side, none can see what the others spend."""
-    if (run.turn.overrides.tool_concurrency or run.agent.tool_concurrency) == 1:
-        return 1
-    names = [call.call.name for call in run.turn.calls.values() if call.result is None]
-    tools = [run.role.tools.by_name.get(name) for name in names]
-    return max(1, sum(isinstance(tool.function, Subagent) for tool in tools if tool))
+def _inputs(
+    run: Run, task: Task, decided: Sequence[ev.ApprovalDecided], child: Conversation
+) -> list[ev.Event]:
+    """The task if the child has not had it, or else the decisions that it waits for."""
+    if not child.knows(task.message_id):
+        link = [] if child.seq else [ev.ConversationLinked(run.session.id)]
+        message = ev.MessageAccepted(
+            task.text,
+            metadata=run.turn.message.metadata,
+            overrides=ev.Overrides(redo=True) if run.turn.overrides.redo else None,
+            message_id=task.message_id,
+        )
+        return [*link, *decisions.accept(child, message, None)]
+    turn = child.turn
+    if turn is None:
+        return []
+    pending = {request.id for request in turn.pending_approvals}
+    copies = [replace(each, message_id=turn.id) for each in decided if each.approval_id in pending]
+    return decisions.decide(child, copies)
 
 
-def _report(reply: Reply[Any]) -> Report:
-    if reply.error is None:
-        return Report(reply.text, usage=reply.usage, approvals=reply.pending_approvals)
-    called = ", ".join(result.name for result in reply.tool_results) or "none"
-    text = f"The agent did not finish: {reply.error} Tools that it had called: {called}."
-    return Report(text, is_error=True, usage=reply.usage, error_type=type(reply.error))
+def _final_reply(child: Child, task: Task) -> Reply[Any] | None:
+    """The first answer or failure. A turn that gave neither may be followed by a deadline's."""
+    conversation = child.conversation
+    ids = messages_from(conversation, task.message_id)
+    for reply in map(child.reply, ids):
+        has_lapsed = reply.status is ev.Status.CANCELLED and reply.message_id != task.message_id
+        if reply.text or (reply.error and not has_lapsed):
+            return reply
+    is_over = ids and conversation.current is None and conversation.timer is None
+    return child.reply(task.message_id) if is_over else None
+
+
+def _spending(child: Child, task: Task) -> Spending:
+    return spent_on(child.conversation, task.message_id, child.account)
+
+
+async def _wait_until(clock: Clock, time: float) -> None:
+    """As for any deadline, a test's clock does not pass this by itself."""
+    due = asyncio.Event()
+    cancel_timer = clock.call_at(time, due.set)
+    try:
+        await due.wait()
+    finally:
+        cancel_timer()

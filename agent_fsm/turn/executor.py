@@ -25,12 +25,12 @@ from agent_fsm.log import log
 from agent_fsm.turn import user_code
 from agent_fsm.turn.actions import fail_action, run_action
 from agent_fsm.turn.budgets import check_budgets
-from agent_fsm.turn.children import cancel_children
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.model import call_model
 from agent_fsm.turn.retries import leave_gate, wait_to_retry
 from agent_fsm.turn.run import FencedError, Run
+from agent_fsm.turn.subagents import stop_subagents
 from agent_fsm.turn.tools import run_tools
 
 MAX_CRASHES = 3
@@ -175,7 +175,7 @@ async def _admit(run: Run, message: ev.MessageAccepted) -> None:
 async def _end_early(run: Run, step: steps.End) -> None:
     """End the turn with an error. A cancel that has been accepted wins over any other."""
     _log_if_guard(step.error)
-    await cancel_children(run, str(step.error))
+    await stop_subagents(run, str(step.error))
 
     def end(batch: Batch) -> None:
         reason = run.turn.cancel_reason

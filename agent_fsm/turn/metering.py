@@ -15,7 +15,7 @@ from agent_fsm.core.usage import NO_USAGE, Usage
 from agent_fsm.core.view import estimate_tokens
 from agent_fsm.models.base import Completion, Model, Request, Sink
 from agent_fsm.turn import tracing
-from agent_fsm.turn.budgets import check_costs
+from agent_fsm.turn.budgets import bounds_cost, check_costs
 from agent_fsm.turn.run import Run
 
 _found: set[ListPrice] = set()
@@ -24,7 +24,7 @@ _found: set[ListPrice] = set()
 
 async def metered_call(run: Run, model: Model, request: Request, sink: Sink) -> Completion:
     """One call to a model. The usage of its reply, or of its error, has a cost."""
-    is_limited = run.agent.limits.bounds_cost
+    is_limited = bounds_cost(run)
     if is_limited:
         await _require_prices(run, model)
         await check_costs(run)
@@ -68,7 +68,7 @@ def unfinished_usage(
 
 def require_cost(run: Run, model: Model, usage: Usage) -> None:
     """Under a cost limit, fail the turn on a reply whose cost is unknown, even if it is the last."""
-    if not run.agent.limits.bounds_cost or usage.cost is not None:
+    if not bounds_cost(run) or usage.cost is not None:
         return
     if usage.input_tokens is None or usage.output_tokens is None:
         raise ConfigurationError(
@@ -82,7 +82,7 @@ def _bill(run: Run, model: Model, usage: Usage, answered: str | None) -> Bill | 
     """None if the server, or a model that wraps others, has already said what the call cost."""
     if usage.reported_cost is not None or (usage.bill and usage.bill != UNKNOWN):
         return None
-    price = price_of(model, _prices(run.agent.prices, run.role), answered)
+    price = price_of(model, _prices(run.prices, run.role), answered)
     if isinstance(price, ListPrice):
         return price.bill(usage, run.session.clock.now())
     return price.bill(usage) if price else UNKNOWN
@@ -96,10 +96,10 @@ def _prices(agents: Prices, role: Role) -> Prices:
 async def _require_prices(run: Run, model: Model) -> None:
     """Check a model's price. Before a turn's first call, check all that the turn might come to."""
     agent = run.agent
-    models = [(model, _prices(agent.prices, run.role))]
+    models = [(model, _prices(run.prices, run.role))]
     if run.turn.attempts.made == 0:
         # The agent's own model is checked when it is called, as a message may name another.
-        models += [each for each in _models(agent, {}) if each[0] is not agent.model]
+        models += [each for each in _models(agent, run.prices) if each[0] is not agent.model]
     for each, given in models:
         price = price_of(each, given)
         if isinstance(price, ListPrice) and price not in _found:

@@ -19,7 +19,7 @@ from agent_fsm.core.view import estimate_tokens
 from agent_fsm.core.workflow.data import describe
 from agent_fsm.ids import new_call_id
 from agent_fsm.models.base import Completion, Model, Request
-from agent_fsm.turn.budgets import check_budgets
+from agent_fsm.turn.budgets import bounds_tokens, check_budgets
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.metering import require_cost, unfinished_usage
 from agent_fsm.turn.request import build_request
@@ -128,9 +128,9 @@ async def _record_reply(
     run: Run, attempt: _Attempt, request: Request, completion: Completion
 ) -> None:
     """A reply counts only once it has passed the hooks and the output type, so a crash skips neither."""
-    message, usage, limits = _with_ids(run, completion.message), completion.usage, run.agent.limits
+    message, usage = _with_ids(run, completion.message), completion.usage
     estimate = None
-    if usage.total_tokens is None and (limits.tokens or limits.conversation_tokens):
+    if usage.total_tokens is None and bounds_tokens(run):
         estimate = estimate_tokens([*request.messages, message]) + len(request.instructions) // 4
     responded = attempt.responded(message, usage=usage, estimated_tokens=estimate)
     if run.hooks("after_model"):

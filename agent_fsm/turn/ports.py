@@ -10,19 +10,22 @@ from agent_fsm.clock import Clock
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch, Decide
 from agent_fsm.core.conversation import Conversation
+from agent_fsm.turn.family import Account, Caller
 
 T = TypeVar("T")
 
 
 class Child(Protocol):
-    """A conversation that serves one tool call of another."""
+    """A conversation that serves a tool call or a branch of another."""
+
+    @property
+    def account(self) -> Account | None:
+        """That of its turn, while it runs here."""
 
     @property
     def conversation(self) -> Conversation: ...
 
     async def append_input(self, decide: Decide) -> bool: ...
-
-    async def send(self, message: ev.MessageAccepted) -> object: ...
 
     async def cancel(self, message_id: str, reason: str) -> bool: ...
 
@@ -33,6 +36,9 @@ class Child(Protocol):
 
 class TurnSession(Protocol):
     """The conversation that a turn runs in."""
+
+    @property
+    def caller(self) -> Caller | None: ...
 
     @property
     def id(self) -> str: ...
@@ -62,4 +68,4 @@ class TurnSession(Protocol):
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run something that may outlast the turn, but not the host."""
 
-    async def open_child(self, call_id: str, agent: Agent[Any]) -> Child: ...
+    async def open_child(self, key: str, agent: Agent[Any], caller: Caller) -> Child: ...

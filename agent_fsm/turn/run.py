@@ -7,11 +7,13 @@ nothing outside can act on an event that a crash could still lose.
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
 from agent_fsm.agents.context import Context, Scope
 from agent_fsm.agents.overrides import LiveOptions, output_types, with_overrides
+from agent_fsm.agents.prices import Prices
 from agent_fsm.agents.roles import Toolset
 from agent_fsm.core.batch import Batch, Decide
 from agent_fsm.core.errors import AgentError, LimitError, TurnCancelledError
@@ -20,6 +22,7 @@ from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.view import clip
 from agent_fsm.turn import user_code
+from agent_fsm.turn.family import Account, Caller
 from agent_fsm.turn.gates import Ticket
 from agent_fsm.turn.interrupts import Interruptible
 from agent_fsm.turn.ports import TurnSession
@@ -44,6 +47,10 @@ class Run:
         self.live = live
         self.agent = session.agent
         self.role = self.agent.roles.own
+        caller = session.caller
+        self.account = Account(
+            self.conversation, turn, self.agent.limits, caller.account if caller else None
+        )
         self.tools: Toolset | None = None
         """The tools that the model was offered in this step."""
         self.withdrawn_tools: Collection[str] = ()
@@ -62,11 +69,28 @@ class Run:
     def use_current_agent(self) -> None:
         """Take up the agent and the workflow state as they are now. They hold for one step."""
         self.agent = self.session.agent
+        self.account.limits = self.agent.limits
         self.role = self.agent.roles.in_state(self.conversation.workflow_state)
         if self.turn.message.overrides or self.live:
             self.role = with_overrides(self.role, self.agent.roles, self.turn.overrides, self.live)
         self.tools = None
         self.withdrawn_tools = ()
+
+    # Children.
+
+    @property
+    def deps(self) -> Any:
+        caller = self.session.caller
+        return caller.deps if caller and self.role.deps is None else self.role.deps
+
+    @property
+    def prices(self) -> Prices:
+        caller = self.session.caller
+        return {**caller.prices, **self.agent.prices} if caller else self.agent.prices
+
+    def as_caller(self, key: str) -> Caller:
+        progress = partial(self._progress, key)
+        return Caller(self.account, copy_context(), progress, self.deps, self.prices)
 
     # Stopping.
 
@@ -163,7 +187,7 @@ class Run:
             turn=self.turn,
             workflow=self.agent.workflow,
             output_type=output_types(self.agent.roles, self.turn.message.overrides, self.live),
-            deps=self.role.deps,
+            deps=self.deps,
             origin=origin or self.turn.message,
             call_id=call_id,
             progress=self._progress,
@@ -178,6 +202,8 @@ class Run:
                 line = well_formed(clip(text, _PROGRESS_CHARS))
                 attempt = self.turn.attempts.made + 1
                 self.session.emit(ProgressDelta(line, attempt, call_id, message_id=self.turn.id))
+                if caller := self.session.caller:
+                    caller.progress(line)
 
         self.session.call_soon(emit)
 

@@ -27,6 +27,7 @@ def check(batch: Batch, workflow: Workflow | None) -> None:
     if workflow and batch.conversation.visit:
         batch.add(queue_if_passed(batch.conversation, workflow, batch.now))
         batch.add(_end_pause(batch.conversation, workflow, batch.now))
+    batch.add(decisions.watch_children(batch.conversation, batch.now))
 
 
 def queue_if_passed(conversation: Conversation, workflow: Workflow, now: float) -> list[ev.Event]:

@@ -1,0 +1,77 @@
+"""`Agent.run`: one message, in a conversation that nobody keeps."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.reply import Reply
+from agent_fsm.core import events as ev
+from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.errors import AgentError, ConfigurationError
+from agent_fsm.runtime.machine import ChatAgentStateMachine
+from agent_fsm.runtime.session import Session
+from agent_fsm.turn import user_code
+from agent_fsm.turn.family import Spending
+from agent_fsm.turn.run import FencedError, Run
+
+
+async def run_once(agent: Agent[Any], text: str, **options: Any) -> Reply[Any]:
+    caller = _calling_run()
+    if caller is None:
+        return await _answer(ChatAgentStateMachine(agent), text, options)
+    machine = ChatAgentStateMachine(agent, clock=caller.session.clock)
+    with _paid_by(caller, machine._session):
+        return await _answer(machine, text, options)
+
+
+async def _answer(machine: ChatAgentStateMachine[Any], text: str, options: Any) -> Reply[Any]:
+    try:
+        reply = await machine.process_message(text, **options)
+    finally:
+        await machine.aclose(cancel=True)
+    if reply.pending_approvals:
+        raise ConfigurationError(
+            f"The tool '{reply.pending_approvals[0].name}' needs approval, which run() can't wait "
+            "for. Use a ChatAgentStateMachine, as_tool() or a Branch."
+        )
+    return reply
+
+
+def _calling_run() -> Run | None:
+    """The turn whose tool, hook or action is running now."""
+    waiters = user_code.waiters()
+    run = waiters[-1].scheduler.run if waiters and isinstance(waiters[-1], Session) else None
+    return run if run and run.owns_turn else None
+
+
+@contextmanager
+def _paid_by(caller: Run, session: Session) -> Iterator[None]:
+    """Count a conversation's spending toward a turn's. This may be in a sync tool's thread."""
+    conversation, unreported = session.conversation, caller.account.children
+
+    def spending() -> Spending:
+        own = Spending(conversation.usage, conversation.tokens)
+        return own.plus(session.account.unreported()) if session.account else own
+
+    def report(_: Conversation) -> list[ev.Event]:
+        unreported.pop(session.id, None)
+        total = spending()
+        return [ev.UsageAdded(total.usage, total.estimate, message_id=caller.turn.id)]
+
+    async def save() -> None:
+        with suppress(FencedError, AgentError):  # The turn meets the same at its own next commit.
+            await caller.save()
+
+    def save_soon() -> None:
+        caller.session.spawn(save())  # In a task of its own, as the tool's may be cancelled.
+
+    caller.commit_lock = caller.commit_lock or asyncio.Lock()
+    session.caller = caller.as_caller("")
+    unreported[session.id] = spending
+    try:
+        yield
+    finally:
+        caller.record_decision(report)
+        caller.session.call_soon(save_soon)
