@@ -15,6 +15,7 @@ from agent_fsm import Agent, Context, Limits, Model, Summary, ToolError, cli, to
 
 MAX_FILE_BYTES = 10_000_000
 MAX_MATCHES = 100
+LINE_CHARS = 2_000
 PAGE_CHARS = 12_000
 INSTRUCTIONS = """You work on the code in one folder. Search and read before you edit, and make small edits.
 Go on until the task is done, then say what you changed."""
@@ -47,6 +48,8 @@ def read(path: str, context: Context[Path], first_line: int = 1) -> str:
     """Read a file, a page at a time, with line numbers."""
     page, size = [], 0
     for line in islice(numbered(load(locate(context.deps, path))), max(first_line - 1, 0), None):
+        if len(line) > LINE_CHARS:
+            line = f"{line[:LINE_CHARS]} [The line goes on. Use search to see parts of it.]"
         size += len(line)
         if page and size > PAGE_CHARS:
             return "\n".join([*page, f"[There is more, from line {line.partition(':')[0]}.]"])
@@ -75,8 +78,10 @@ def matches(folder: Path, place: Path, text: str) -> Iterator[str]:
                 if not (entry.name.startswith(".") or entry.is_symlink()):
                     yield from matches(folder, entry, text)
         elif text:
-            lines = numbered(load(place))
-            yield from (f"{name}:{line[:200]}" for line in lines if text in line.partition(" ")[2].casefold())
+            for line in numbered(load(place)):
+                number, _, rest = line.partition(" ")
+                if (at := rest.casefold().find(text)) >= 0:
+                    yield f"{name}:{number} {rest[max(at - 100, 0) : at + 100]}"
         elif place.exists():
             yield name
 

@@ -128,13 +128,19 @@ def _make_room(view: View, limit: int) -> Trim:
     return view.shrink(room // 2) if older > room else NO_TRIM
 
 
-def summary_end(view: View, policy: Summary) -> int | None:
-    """Where a new summary should end, if it is time for one."""
+def summary_end(view: View, policy: Summary, dropped: int) -> int | None:
+    """Where a new summary should end, if it is time for one. The model had no room for what is before `dropped`."""
+    if view.transcript.summary_failed_at == view.end:
+        return None
+    end = _end_by_size(view, policy)
+    if dropped > max(view.first, view.transcript.summary_failed_at, end or 0):
+        return dropped
+    return end
+
+
+def _end_by_size(view: View, policy: Summary) -> int | None:
     transcript, limit = view.transcript, policy.after_tokens * TOKEN_BYTES
-    if (
-        view.size() // TOKEN_BYTES <= policy.after_tokens
-        or transcript.summary_failed_at == view.end
-    ):
+    if view.size() // TOKEN_BYTES <= policy.after_tokens:
         return None
     start = transcript.starts[-1]
     end = transcript.start_of(max(0, view.exchange - policy.keep_turns))

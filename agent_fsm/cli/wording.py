@@ -86,7 +86,8 @@ def _left_out(event: ev.ContextTrimmed) -> str:
     parts = [_start_of_history(event)] if event.first or event.exchanges else []
     parts += ["old tool results"] if event.results else []
     parts += [f"some or all of {count(len(event.omitted), 'message')}"] if event.omitted else []
-    return " and ".join(parts)
+    parts += ["the summary"] if event.summary else []
+    return " and ".join(parts) or "any change"
 
 
 def describe(event: ev.Event, limit: int | None = None) -> list[Part]:

@@ -10,7 +10,7 @@ from agent_fsm.core.errors import Failure, StoreError
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
 from agent_fsm.core.queue import Queue
-from agent_fsm.core.transcript import StoredSummary, Transcript
+from agent_fsm.core.transcript import SUMMARY_HEADING, StoredSummary, Transcript
 from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn
 from agent_fsm.core.visit import DEADLINE_EVENTS, Dialogue, Visit, replaces_deadline, timer_after
 
@@ -236,9 +236,11 @@ class Conversation:
             self.visit.dialogue = Dialogue.PROMPTED
 
     def _summarised(self, event: ev.HistorySummarised) -> None:
-        text = f"A summary of our conversation so far:\n\n{event.text}"
+        text = SUMMARY_HEADING + event.text
         end = event.first or self.transcript.start_of(event.exchanges)
-        self.transcript.summary = StoredSummary(UserMessage(text), end)
+        self.transcript.summary = StoredSummary(
+            UserMessage(text), end, event.seq, len(self.transcript.messages)
+        )
         self._spend(event.usage)
 
     def _ended(self, event: ev.TurnEnded) -> None:

@@ -146,6 +146,11 @@ class TurnResumed(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class ChildProgressed(Event):
+    """A tool or an action of a child succeeded after a crash, so that crash is not held against the turn."""
+
+
+@dataclass(frozen=True, slots=True)
 class MessageChecked(Event):
     """The `turn_start` hooks passed the turn's message."""
 
@@ -219,6 +224,8 @@ class ContextTrimmed(Event):
     results: int | None = None
     """The index before which tool results are markers."""
     omitted: tuple[Omission, ...] | None = None
+    summary: int | None = None
+    """The number of a `HistorySummarised` whose text is left out."""
     refusal: str | None = None
     """The kind of error that it is meant to cure."""
 
@@ -264,7 +271,7 @@ class ToolFinished(Event):
 
 @dataclass(frozen=True, slots=True)
 class UsageAdded(Event):
-    """A tool, a hook or an action called `Agent.run`, which spent this."""
+    """Usage that no other event holds: that of `Agent.run`, or of a call that was cut off before any text."""
 
     usage: Usage
     estimated_tokens: int | None = None

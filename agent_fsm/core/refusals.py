@@ -11,15 +11,16 @@ from itertools import chain
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import ContentFilterError, ContextOverflowError, ModelError
-from agent_fsm.core.messages import has_attachments
-from agent_fsm.core.transcript import NO_TRIM, Trim
+from agent_fsm.core.messages import Message, has_attachments
+from agent_fsm.core.transcript import NO_TRIM, Transcript, Trim
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.view import TOKEN_BYTES, View, size_of
 
-MAX_TRIES = 20
+MAX_TRIES = 24
 """Further requests in one step."""
 _FRACTIONS = (2, 4, 8, 32, 256)
 _ONE_BY_ONE = 3
+_SHORTEST_CUT = 50
 _SMALLEST_CONTEXT = 2000 * TOKEN_BYTES
 
 
@@ -33,27 +34,39 @@ def next_trim(view: View, turn: Turn, model: str, error: ModelError) -> list[ev.
     cures = [transcript.trim_of(each) for each in tried if each.refusal != kind]
     cure = cures[-1] if cures else NO_TRIM
     view = view.trimmed(cure)
+    refused = view.messages()
+    new = transcript.unanswered().start
     for suspect in _suspects(view, turn, model, error):
-        if view.trimmed(suspect).entries() == view.entries():
+        if view.trimmed(suspect).messages() == refused:
             continue
-        trim = cure | suspect
-        event = ev.ContextTrimmed(
-            model,
-            transcript.exchange_of(trim.first),
-            first=trim.first or None,
-            results=trim.results or None,
-            omitted=tuple(ev.Omission(*each) for each in trim.omitted.items()) or None,
-            refusal=kind,
-            message_id=turn.id,
-        )
-        if event not in tried:
-            return [event]
+        # A server may refuse by mistake, and that must not cost what it has taken before.
+        is_old = suspect.first or suspect.results or min(suspect.omitted, default=new) < new
+        tries_unchanged = is_old and type(error) is ModelError
+        for trim in [cure, cure | suspect] if tries_unchanged else [cure | suspect]:
+            event = _event(transcript, trim, model, kind, turn.id)
+            if event not in tried:
+                return [event]
     return []
+
+
+def _event(
+    transcript: Transcript, trim: Trim, model: str, refusal: str, turn_id: str
+) -> ev.ContextTrimmed:
+    return ev.ContextTrimmed(
+        model,
+        transcript.exchange_of(trim.first),
+        first=trim.first or None,
+        results=trim.results or None,
+        omitted=tuple(ev.Omission(*each) for each in trim.omitted.items()) or None,
+        summary=trim.summary or None,
+        refusal=refusal,
+        message_id=turn_id,
+    )
 
 
 def _suspects(view: View, turn: Turn, model: str, error: ModelError) -> Iterator[Trim]:
     if isinstance(error, ContextOverflowError):
-        return chain(_history(view), _newest_results(view))
+        return chain(_history(view), _newest_step(view), [view.shrink(0) | _no_summary(view)])
     was_answered = error.partial_text or error.usage.output_tokens
     is_filtered = isinstance(error, ContentFilterError) and error.status
     if (type(error) is ModelError or is_filtered) and not was_answered:
@@ -70,21 +83,25 @@ def _history(view: View) -> Iterator[Trim]:
     yield view.shrink(0)
 
 
-def _newest_results(view: View) -> Iterator[Trim]:
-    """They don't fit even alone, so they are cut short, and share the room with the history."""
-    newest = view.newest
-    results = {i: each for i, each in view.entries().items() if i > newest and each.role == "tool"}
-    longest = max((len(result.text) for result in results.values()), default=0)
-    for fraction in _FRACTIONS if results else ():
-        chars = max(longest // fraction, 500)
-        omitted = {
-            index: chars
-            for index, result in results.items()
-            if len(result.text) > chars or has_attachments(result)
-        }
-        if omitted:
-            room = size_of(results.values()) // fraction // 2
-            yield view.shrink(room) | Trim(omitted=omitted)
+def _newest_step(view: View) -> Iterator[Trim]:
+    """It does not fit even alone, so its longest parts are cut, and share the room with the history."""
+    newest, task = view.newest, view.task
+    step = {i: each for i, each in view.entries().items() if i >= newest and i not in task}
+    lengths = {index: _longest_part(message) for index, message in step.items()}
+    for fraction in _FRACTIONS if step else ():
+        chars = max(max(lengths.values()) // fraction, _SHORTEST_CUT)
+        long = [i for i, each in step.items() if lengths[i] > chars or has_attachments(each)]
+        if long:
+            yield view.shrink(size_of(step.values()) // fraction // 2) | _without(long, chars)
+
+
+def _longest_part(message: Message) -> int:
+    calls = message.tool_calls if message.role == "assistant" else ()
+    return max(map(len, [message.text, *(call.arguments for call in calls)]))
+
+
+def _no_summary(view: View) -> Trim:
+    return Trim(summary=view.summary.seq) if view.summary else NO_TRIM
 
 
 def _content(view: View, turn: Turn, model: str, error: ModelError) -> Iterator[Trim]:
@@ -116,13 +133,16 @@ def _content(view: View, turn: Turn, model: str, error: ModelError) -> Iterator[
     ):
         everything_new |= _without([unanswered.start - 1], 0)  # The calls' arguments.
         yield everything_new
+    if view.summary and view.summary.made_at >= unanswered.start:
+        yield _no_summary(view)
 
     # Text that this model has taken before is suspected only once it has refused two turns running.
     # Otherwise one message that is refused in the light of its history would cost that history.
     if unanswered.start < turn.start or transcript.replied_by != model:
         yield Trim(results=view.newest)
         yield from _history(view)
-        yield view.shrink(0) | everything_new
+        yield _no_summary(view)
+        yield view.shrink(0) | everything_new | _no_summary(view)
 
 
 def _each_then_all(indexes: Sequence[int], chars: int | None) -> Iterator[Trim]:

@@ -19,6 +19,8 @@ class Trim:
     """Tool results before this one are markers."""
     omitted: Mapping[int, int | None] = field(default_factory=dict)
     """Messages that lose their attachments, and how many characters each keeps. None keeps all."""
+    summary: int = 0
+    """The number of the event that holds a summary that is left out."""
 
     def __or__(self, other: "Trim") -> "Trim":
         """What either leaves out."""
@@ -28,10 +30,12 @@ class Trim:
         for index, chars in other.omitted.items():
             limits = [limit for limit in (chars, omitted.get(index)) if limit is not None]
             omitted[index] = min(limits, default=None)
-        return Trim(max(self.first, other.first), max(self.results, other.results), omitted)
+        first, results = max(self.first, other.first), max(self.results, other.results)
+        return Trim(first, results, omitted, max(self.summary, other.summary))
 
 
 NO_TRIM = Trim()
+SUMMARY_HEADING = "A summary of our conversation so far:\n\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,9 @@ class StoredSummary:
 
     message: Message
     end: int
+    seq: int
+    made_at: int
+    """How long the history was when it was written."""
 
 
 @dataclass(slots=True)
@@ -119,7 +126,8 @@ class Transcript:
 
     def trim_of(self, event: ContextTrimmed) -> Trim:
         omitted = {each.message: each.chars for each in event.omitted or ()}
-        return Trim(event.first or self.start_of(event.exchanges), event.results or 0, omitted)
+        first = event.first or self.start_of(event.exchanges)
+        return Trim(first, event.results or 0, omitted, event.summary or 0)
 
 
 def opens_withheld(turn: Sequence[Message]) -> bool:

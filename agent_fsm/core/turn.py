@@ -9,6 +9,7 @@ from agent_fsm.core.errors import (
     ContentFilterError,
     ContextOverflowError,
     Failure,
+    RefusalError,
     TurnCancelledError,
 )
 from agent_fsm.core.messages import (
@@ -228,7 +229,7 @@ class Turn:
             transcript.withhold([self.start])
         elif got_no_reply and (stopped_by_hook or filtered):
             transcript.withhold(range(self.start, len(messages)))
-        elif filtered and not error.partial_text:
+        elif (filtered or error.kind == RefusalError.__name__) and not error.partial_text:
             refused = dict.fromkeys(transcript.unanswered(self.start), 0)
             transcript.keep_trim(None, Trim(omitted=refused))
         elif error.kind == ContextOverflowError.__name__:
@@ -275,6 +276,8 @@ class Turn:
             case ev.ApprovalsWithdrawn():
                 self._withdraw_approvals()
                 return
+            case ev.ChildProgressed():
+                self.crashes = NO_CRASHES
             case ev.MessageChecked():
                 self.check = Check.PASSED
             case ev.RequestStopped():

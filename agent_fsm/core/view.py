@@ -25,6 +25,7 @@ _PDF_PAGE_BYTES = 100_000
 
 _GAP = UserMessage("[Earlier messages and tool calls are left out here.]")
 _OLD_RESULT = "[This result is left out to save room.]"
+_NO_ARGUMENTS = '{"arguments": "[left out]"}'
 _REFUSED = "[This is left out, as the model's server refused it.]"
 
 
@@ -52,6 +53,10 @@ class View:
     @property
     def first(self) -> int:
         return max(self.trim.first, self.floor, self.summary.end if self.summary else 0)
+
+    @property
+    def shown_summary(self) -> StoredSummary | None:
+        return self.summary if self.summary and self.summary.seq != self.trim.summary else None
 
     @property
     def exchange(self) -> int:
@@ -141,7 +146,9 @@ class View:
         return self.transcript.starts[self.transcript.exchange_of(index)] == index
 
     def _gap(self) -> list[Message]:
-        summary, first = self.summary, self.first
+        summary, first = self.shown_summary, self.first
+        if self.summary and not summary:
+            return [_GAP]
         gap = [summary.message] if summary else []
         is_summarised = summary is not None and summary.end == first
         if self.marks_gap or not (is_summarised or self.starts_exchange(first)):
@@ -188,7 +195,7 @@ def _omit(message: Message, chars: int | None) -> Message:
     text = _REFUSED if chars == 0 else clip(message.text, chars)
     if message.role == "assistant":
         calls = tuple(
-            replace(call, arguments="{}") if len(call.arguments) > (chars or 0) else call
+            replace(call, arguments=_NO_ARGUMENTS) if len(call.arguments) > (chars or 0) else call
             for call in message.tool_calls
         )
         return replace(message, text=text, tool_calls=calls, reasoning="", echo=None)

@@ -87,6 +87,17 @@ class Completion:
     """The server's id for the response."""
 
 
+def add_usage(cancel: BaseException, usage: Usage) -> None:
+    """Have a cancellation carry what its call had used, as a ModelError does."""
+    vars(cancel)["usage"] = vars(cancel).get("usage", NO_USAGE) + usage
+
+
+def usage_before(cancel: BaseException) -> Usage:
+    """What a cancelled call had used. The exception may also be one that replaced the cancellation."""
+    usage: Usage = getattr(cancel, "usage", getattr(cancel.__context__, "usage", NO_USAGE))
+    return usage
+
+
 class Sink(Protocol):
     """Takes the pieces of a reply as they arrive. Its methods never block or raise."""
 

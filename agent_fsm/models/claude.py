@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from zlib import crc32
 from agent_fsm.core.attachments import data_url
 from agent_fsm.core.errors import ConfigurationError, ModelError, TruncatedError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import Completion, Request, Schema, Sink
+from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage
 from agent_fsm.models.caching import MARK
 from agent_fsm.models.claude_history import Turns, assistant_blocks, marked, text_block, unpaired_ids, without
 from agent_fsm.models.claude_reader import MessagesReader, paused_reply
@@ -73,6 +74,9 @@ class AnthropicMessages(RemoteModel):
         for _ in range(MAX_PAUSES + 1):
             try:
                 completion = await super().complete(request, sink)
+            except asyncio.CancelledError as cancel:
+                add_usage(cancel, used)
+                raise
             except ModelError as error:
                 error.usage = used + error.usage
                 raise

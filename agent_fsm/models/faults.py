@@ -50,7 +50,8 @@ _KINDS: tuple[tuple[type[ModelError], str], ...] = (
 )
 
 _ENDINGS: tuple[tuple[type[ModelError], str, str], ...] = (
-    (TruncatedError, r"length|max_\w{0,12}tokens|token_limit|context_window", "ran into the output limit"),
+    (ContextOverflowError, r"context_window|model_length", "ran into the end of the model's context"),
+    (TruncatedError, r"length|max_\w{0,12}tokens|token_limit", "ran into the output limit"),
     (RefusalError, r"refus", "was refused by the model"),
     (
         ContentFilterError,

@@ -1,5 +1,6 @@
 """What the wire formats share: building a request, and one attempt at it under a deadline."""
 
+import asyncio
 import gc
 import re
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ from pydantic_core import from_json
 
 from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import Completion, Request, Schema, Sink, named_tool, require_named_tool
+from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage, named_tool, require_named_tool
 from agent_fsm.models.data import Json, serialise
 from agent_fsm.models.deadline import Activity, Deadline
 from agent_fsm.models.endpoint import Endpoint
@@ -134,6 +135,9 @@ class RemoteModel(ABC):
                 was_checked = await self.ollama.before(body.data)
                 completion = await self._attempt(body.data, reader, will_reason)
                 await self.ollama.after(body.data, completion.usage, was_checked=was_checked)
+            except asyncio.CancelledError as cancel:
+                add_usage(cancel, reader.usage)
+                raise
             except ModelError as error:
                 for part in self._refusals(error, reader, body.offered):
                     smaller = self._body(request, refused | {part})

@@ -114,7 +114,7 @@ class HostLoop:
         finally:
             calls.discard(token)
 
-    def call_soon(self, function: Callable[[], None]) -> None:
+    def call_soon(self, function: Callable[[], object]) -> None:
         """Call a plain function now or, from another thread, ahead of that thread's next call."""
         loop = self._loop
         if loop and self._is_running_elsewhere(loop, running_loop()):

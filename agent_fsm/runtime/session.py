@@ -233,7 +233,7 @@ class Session:
         self.publisher.publish_delta(delta)
         self.resources.store.relay(self.id, self.conversation.seq, delta)
 
-    def call_soon(self, function: Callable[[], None]) -> None:
+    def call_soon(self, function: Callable[[], object]) -> None:
         self.resources.loop.call_soon(function)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

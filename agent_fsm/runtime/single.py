@@ -1,20 +1,19 @@
 """`Agent.run`: one message, in a conversation that nobody keeps."""
 
-import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import AgentError, ConfigurationError
+from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.runtime.session import Session
 from agent_fsm.turn import user_code
 from agent_fsm.turn.family import Spending
-from agent_fsm.turn.run import FencedError, Run
+from agent_fsm.turn.run import Run
 
 
 async def run_once(agent: Agent[Any], text: str, **options: Any) -> Reply[Any]:
@@ -60,18 +59,10 @@ def _paid_by(caller: Run, session: Session) -> Iterator[None]:
         total = spending()
         return [ev.UsageAdded(total.usage, total.estimate, message_id=caller.turn.id)]
 
-    async def save() -> None:
-        with suppress(FencedError, AgentError):  # The turn meets the same at its own next commit.
-            await caller.save()
-
-    def save_soon() -> None:
-        caller.session.spawn(save())  # In a task of its own, as the tool's may be cancelled.
-
-    caller.commit_lock = caller.commit_lock or asyncio.Lock()
     session.caller = caller.as_caller("")
     unreported[session.id] = spending
     try:
         yield
     finally:
         caller.record_decision(report)
-        caller.session.call_soon(save_soon)
+        caller.save_soon()

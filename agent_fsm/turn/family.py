@@ -63,6 +63,7 @@ class Caller(NamedTuple):
     context: Context
     """What the child's tools run in."""
     progress: Callable[[str], None]
+    note_success: Callable[[], None]
     deps: Any
     prices: Prices
     """With `deps`, what the child uses where it has none."""
@@ -73,6 +74,16 @@ class Caller(NamedTuple):
                 self.progress(f"Calling {event.name}")
             elif type(event) is ev.StateChanged and event.chart == "workflow":
                 self.progress(f"Now in {event.target}")
+            elif _is_success(event):
+                self.note_success()
+
+
+def _is_success(event: ev.Event) -> bool:
+    if type(event) is ev.ToolFinished:
+        return not event.result.is_error
+    return type(event) is ev.ChildProgressed or (
+        type(event) is ev.ActionFinished and not event.error
+    )
 
 
 def messages_from(conversation: Conversation, message_id: str) -> list[str]:

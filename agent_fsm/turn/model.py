@@ -13,12 +13,12 @@ from agent_fsm.core.errors import (
     OutputError,
     RefusalError,
 )
-from agent_fsm.core.messages import AssistantMessage, ToolCall, well_formed
+from agent_fsm.core.messages import AssistantMessage, ToolCall, Usage, well_formed
 from agent_fsm.core.refusals import next_trim
 from agent_fsm.core.view import estimate_tokens
 from agent_fsm.core.workflow.data import describe
 from agent_fsm.ids import new_call_id
-from agent_fsm.models.base import Completion, Model, Request
+from agent_fsm.models.base import Completion, Model, Request, usage_before
 from agent_fsm.turn.budgets import bounds_tokens, check_budgets
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.metering import require_cost, unfinished_usage
@@ -79,17 +79,19 @@ class _Attempt:
             message, self.model.name, self.number, seconds, message_id=self._turn_id, **fields
         )
 
-    def record_interrupted(self, request: Request) -> None:
-        """Keep the text that the user has already seen. No hook has passed it."""
+    def record_interrupted(self, request: Request, reported: Usage) -> None:
+        """Keep the text that the user has already seen, which no hook has passed, and the cost."""
         text = self._run.partial_text = well_formed("".join(self._text))
+        reasoning = well_formed("".join(self._reasoning))
+        usage = unfinished_usage(self._run, self.model, request, reasoning + text, reported)
         if text:
-            reasoning = well_formed("".join(self._reasoning))
             withheld = bool(self._run.hooks("after_model")) or None
             message = AssistantMessage(
                 text, reasoning=reasoning, interrupted=True, withheld=withheld
             )
-            usage = unfinished_usage(self._run, self.model, request, reasoning + text)
             self._run.record(self.responded(message, usage=usage))
+        elif usage.total_tokens or usage.bill:
+            self._run.record(ev.UsageAdded(usage, message_id=self._turn_id))
 
 
 async def call_model(run: Run) -> None:
@@ -111,8 +113,8 @@ async def call_model(run: Run) -> None:
         if attempt.is_held:
             _drop_models_words(error)
         record_failure(run, model, error, next_trim(view, turn, model.name, error))
-    except BaseException:
-        attempt.record_interrupted(request)
+    except BaseException as stop:
+        attempt.record_interrupted(request, usage_before(stop))
         raise
     else:
         await _record_reply(run, attempt, request, completion)

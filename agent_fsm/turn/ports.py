@@ -62,7 +62,7 @@ class TurnSession(Protocol):
     def emit(self, delta: ev.Delta) -> None:
         """Tell subscribers of something that is not stored."""
 
-    def call_soon(self, function: Callable[[], None]) -> None:
+    def call_soon(self, function: Callable[[], object]) -> None:
         """Call a function on the turn's event loop, from any thread."""
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

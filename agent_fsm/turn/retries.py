@@ -18,6 +18,8 @@ _OUTAGE_STATUSES = frozenset({429, 502, 503, 504, 529})
 _GATE_SECONDS = 2.0
 """How long a call waits at a gate in Processing. Any longer wait is spent in Error, where it shows."""
 _MAX_PROBE_PAUSE = 1.0
+_OPENING_TOKENS = 20
+"""Some servers count a few output tokens in the event that opens a stream."""
 _DAY = 86400.0
 _MAX_ORIGINS = 10_000
 
@@ -142,7 +144,7 @@ def _give_up_at(run: Run) -> float | None:
 
 
 def _is_outage(run: Run, error: TransientModelError) -> bool:
-    if error.partial_text or error.usage.output_tokens:
+    if error.partial_text or (error.usage.output_tokens or 0) > _OPENING_TOKENS:
         return False  # The server is up, and each further attempt would be paid for.
     if error.unreachable is None:
         return error.status in _OUTAGE_STATUSES

@@ -7,6 +7,7 @@ nothing outside can act on an event that a crash could still lose.
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from agent_fsm.agents.prices import Prices
 from agent_fsm.agents.roles import Toolset
 from agent_fsm.core.batch import Batch, Decide
 from agent_fsm.core.errors import AgentError, LimitError, TurnCancelledError
-from agent_fsm.core.events import Event, ProgressDelta
+from agent_fsm.core.events import ChildProgressed, Event, ProgressDelta
 from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.view import clip
@@ -90,7 +91,15 @@ class Run:
 
     def as_caller(self, key: str) -> Caller:
         progress = partial(self._progress, key)
-        return Caller(self.account, copy_context(), progress, self.deps, self.prices)
+        self.commit_lock = self.commit_lock or asyncio.Lock()
+        return Caller(
+            self.account, copy_context(), progress, self._note_success, self.deps, self.prices
+        )
+
+    def _note_success(self) -> None:
+        if self.turn.crashes.deaths:
+            self.record(ChildProgressed(message_id=self.turn.id))
+            self.save_soon()
 
     # Stopping.
 
@@ -168,6 +177,17 @@ class Run:
         """Commit what has been recorded, if anything has."""
         if self._unsaved:
             await self.commit(lambda _: None)
+
+    def save_soon(self) -> None:
+        """Save in a task of its own, which nothing cancels. Any thread may call this."""
+
+        async def save() -> None:
+            with suppress(
+                FencedError, AgentError
+            ):  # The turn meets the same at its own next commit.
+                await self.save()
+
+        self.session.call_soon(lambda: self.session.spawn(save()))
 
     async def begin(self, decide: Callable[[Batch], Sequence[Event]]) -> None:
         """Commit what is about to happen, unless the turn has been told to stop."""

@@ -8,15 +8,18 @@ from agent_fsm.agents.memory import Summary, recall, summary_end
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import (
     CallbackError,
+    ContentFilterError,
     ContextOverflowError,
     Failure,
     ModelError,
+    RefusalError,
     TurnCancelledError,
 )
 from agent_fsm.core.messages import Message, UserMessage, has_attachments, well_formed
-from agent_fsm.core.transcript import Trim
+from agent_fsm.core.transcript import SUMMARY_HEADING
+from agent_fsm.core.usage import NO_USAGE, Usage
 from agent_fsm.core.view import TOKEN_BYTES, View, attachment_names
-from agent_fsm.models.base import Completion, Model, Request
+from agent_fsm.models.base import Completion, Model, ModelSettings, Request
 from agent_fsm.models.providers import resolve_model
 from agent_fsm.turn.budgets import check_budgets
 from agent_fsm.turn.hooks import apply_hooks
@@ -31,6 +34,10 @@ _INSTRUCTIONS = (
 _LEAST_PIECE = 8000 * TOKEN_BYTES
 """Below this, a longer text is split only if the writer's context is too small for it."""
 _SMALLEST_PIECE = 500
+_MAX_REFUSALS = 30
+_PASSED_OVER = "[A part that the server refused to summarise is left out.]"
+_SETTINGS = ModelSettings(extra_body={"cache_control": None})
+"""No later request begins as this one does, so writing it to a cache would only cost more."""
 
 
 class _NoSink:
@@ -43,11 +50,14 @@ class _NoSink:
 class _Backlog:
     """All that is to be summarised, as one text that is read in pieces."""
 
-    def __init__(self, start: int) -> None:
+    def __init__(self, view: View) -> None:
+        shown = view.shown_summary
+        self.summary = shown.message.text.removeprefix(SUMMARY_HEADING) if shown else ""
+        """That of all before `position`."""
         self.text = ""
         self.position = 0
         self._offsets = [0]
-        self._indexes = [start]
+        self._indexes = [view.first]
         """With `_offsets`, each place where the history can be cut, and where that is in the text."""
 
     async def load(self, run: Run, view: View, end: int) -> None:
@@ -83,12 +93,18 @@ class _Backlog:
 async def summarise(run: Run, policy: Summary, model: Model) -> None:
     """Fold what is old into the summary if the time has come."""
     transcript = run.conversation.transcript
+    trim = transcript.trim(model.name)
+    for tried in run.turn.attempts.trims[-1:]:
+        if tried.refusal == ContextOverflowError.__name__:
+            trim |= transcript.trim_of(tried)
     # What the model had no room for is still summarised, but not what its server refused.
-    view = recall(transcript, policy).trimmed(Trim(omitted=transcript.trim(model.name).omitted))
-    end = summary_end(view, policy)
+    view = recall(transcript, policy).trimmed(
+        replace(transcript.trim(model.name), first=0, results=0)
+    )
+    end = summary_end(view, policy, trim.first)
     if end is None:
         return
-    backlog = _Backlog(view.first)
+    backlog = _Backlog(view)
     await backlog.load(run, view, end)
     writer = resolve_model(policy.model) if policy.model else model
     try:
@@ -100,32 +116,48 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
     check_budgets(run)
 
 
-async def _fold(run: Run, writer: Model, backlog: _Backlog, size: int) -> None:
-    """Each piece gives a summary of its own, so that a crash or a limit loses no more than one."""
-    transcript = run.conversation.transcript
+async def _fold(run: Run, writer: Model, backlog: _Backlog, largest: int) -> None:
+    """Each piece gives a summary of its own, so that a crash or a limit loses no more than one.
+
+    A piece that is refused is halved. The smallest one whose content is still refused is passed over.
+    """
+    size, refusals = largest, 0
     while piece := backlog.piece(size):
         check_budgets(run)
         try:
-            completion = await _write(run, writer, piece)
-        except ContextOverflowError:
-            size = len(piece) // 2
-            if size < _SMALLEST_PIECE:
+            completion = await _write(run, writer, backlog.summary, piece)
+        except (ContextOverflowError, ContentFilterError, RefusalError) as error:
+            size, refusals = len(piece) // 2, refusals + 1
+            is_overflow = isinstance(error, ContextOverflowError)
+            may_pass_over = not is_overflow and len(piece) < len(backlog.text) // 2
+            if refusals > _MAX_REFUSALS or (size < _SMALLEST_PIECE and not may_pass_over):
                 raise
-            continue
-        text, end = well_formed(completion.message.text.strip()), backlog.advance(piece)
-        exchanges = transcript.exchange_of(end)
-        first = None if transcript.starts[exchanges] == end else end
-        run.record(
-            ev.HistorySummarised(text, exchanges, completion.usage, first, message_id=run.turn.id)
-        )
-        await run.save()
+            if error.usage.total_tokens:
+                run.record(ev.UsageAdded(error.usage, message_id=run.turn.id))
+            if is_overflow:
+                largest = size
+            elif size < _SMALLEST_PIECE:
+                await _record(run, backlog, piece, f"{backlog.summary}\n{_PASSED_OVER}", NO_USAGE)
+                size = largest
+        else:
+            await _record(run, backlog, piece, completion.message.text, completion.usage)
 
 
-async def _write(run: Run, writer: Model, piece: str) -> Completion:
-    summary = run.conversation.transcript.summary
-    text = f"{summary.message.text}\n\n{piece}" if summary else piece
-    request = await _checked(run, Request(_INSTRUCTIONS, (UserMessage(text.rstrip() or "."),)))
-    completion = await complete(run, writer, request, _NoSink())
+async def _record(run: Run, backlog: _Backlog, piece: str, text: str, usage: Usage) -> None:
+    transcript = run.conversation.transcript
+    backlog.summary, end = well_formed(text.strip()), backlog.advance(piece)
+    exchanges = transcript.exchange_of(end)
+    first = None if transcript.starts[exchanges] == end else end
+    run.record(
+        ev.HistorySummarised(backlog.summary, exchanges, usage, first, message_id=run.turn.id)
+    )
+    await run.save()
+
+
+async def _write(run: Run, writer: Model, summary: str, piece: str) -> Completion:
+    text = f"{SUMMARY_HEADING}{summary}\n\n{piece}" if summary else piece
+    request = Request(_INSTRUCTIONS, (UserMessage(text.rstrip() or "."),), settings=_SETTINGS)
+    completion = await complete(run, writer, await _checked(run, request), _NoSink())
     if not completion.message.text.strip():
         raise ModelError("The summary was empty.", usage=completion.usage)
     return completion

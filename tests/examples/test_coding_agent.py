@@ -71,6 +71,12 @@ async def test_a_long_file_is_read_in_pages_and_a_search_says_when_there_is_more
     assert found.startswith("long.txt:1: A line") and found.endswith("Narrow the search.]") and listed == "long.txt"
 
 
+async def test_a_search_shows_its_match_in_a_line_that_is_too_long_to_read(tmp_path):
+    (tmp_path / "min.js").write_text("x" * 60_000 + "needle\nend")
+    shown, found = await results(tmp_path, call("read", path="min.js"), call("search", text="needle"))
+    assert "goes on" in shown and shown.endswith("2: end") and found.endswith("needle")
+
+
 async def test_it_stops_at_its_cost_limit(tmp_path):
     step = Completion(AssistantMessage("", (call("search"),)), Usage(10, 10, reported_cost=0.4))
     agent = coding_agent.make_agent(ScriptedModel([step], repeat=True), tmp_path, dollars=1)

@@ -22,11 +22,13 @@ from agent_fsm import (
 from agent_fsm.models.base import Request, Schema
 from agent_fsm.models.claude import MAX_PAUSES
 from agent_fsm.models.providers import resolve_model
+from agent_fsm.testing import FakeClock
 from tests.models.asking import HELLO, TOOLS, ask, served
 from tests.models.strict_claude import check, unmarked
 from tests.models.test_media import STEP
 from tests.models.test_providers import AMBIENT
-from tests.wire_server import DONE, WireServer, answer, claude, plain, stream
+from tests.support import until
+from tests.wire_server import DONE, HANG, WireServer, answer, claude, plain, stream
 
 THOUGHT = {"type": "thinking", "thinking": "Look it up.", "signature": "signed"}
 REDACTED = {"type": "redacted_thinking", "data": "opaque"}
@@ -115,7 +117,7 @@ async def test_the_plainest_request_and_its_reply(server):
     ("reply", "kind"),
     [
         (claude("Half", USE, stop="max_tokens"), errors.TruncatedError),
-        (claude("Half", stop="model_context_window_exceeded"), errors.TruncatedError),
+        (claude("Half", stop="model_context_window_exceeded"), errors.ContextOverflowError),
         (claude("Half", stop="refusal"), errors.RefusalError),
         (stream(*claude("Half", USE).parts[:-2]), errors.TransientModelError),
         (stream(*claude("Half").parts[:-3], DONE), errors.TransientModelError),
@@ -304,6 +306,22 @@ async def test_pauses_are_bounded_and_a_failure_counts_them_all():
     assert (type(error), error.usage.input_tokens) == (errors.TruncatedError, 10 * (MAX_PAUSES + 1))
     error = await served(paused, plain(529, "Overloaded"), kind=AnthropicMessages)
     assert (type(error), error.usage, error.partial_text) == (errors.TransientModelError, Usage(10, 5), "Wait.")
+
+
+async def test_a_cancel_keeps_what_the_paused_requests_used(server):
+    server.replies = [*[claude(SEARCH, stop="pause_turn")] * 2, stream(HANG)]
+    machine = ChatAgentStateMachine(Agent(AnthropicMessages(NEW, base_url=server.url)))
+    await machine.submit("Go")
+    await until(lambda: len(server.requests) == 3)
+    await machine.cancel()
+    assert machine.usage == Usage(20, 10) and machine.usage.cost > 0
+
+
+async def test_an_overload_at_the_start_of_a_stream_is_waited_out(server):
+    overloaded = stream(claude("ok").parts[0], {"type": "error", "error": {"type": "overloaded_error"}})
+    server.replies = [*[overloaded] * 6, claude("ok")]
+    machine = ChatAgentStateMachine(Agent(AnthropicMessages(NEW, base_url=server.url)), clock=FakeClock())
+    assert (await machine.process_message("Go")).text == "ok"
 
 
 async def test_an_output_type_is_sent_without_the_bounds_that_the_api_refuses(server):

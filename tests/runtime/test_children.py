@@ -13,6 +13,7 @@ from agent_fsm import (
     Hooks,
     LimitError,
     Limits,
+    MemoryStore,
     ModelError,
     ProgressDelta,
     State,
@@ -216,3 +217,19 @@ async def test_a_cancel_reaches_run_and_what_it_had_spent_is_kept(store):
         with pytest.raises(AgentError):
             await ticket
     assert assert_sound(await store.read("c")).usage.total_tokens == 70
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_child_that_makes_progress_between_crashes_is_not_given_up(depth):
+    store, gates = MemoryStore(), [Gate() for _ in range(5)]
+    agent = agent_for(*[line for gate in gates for line in (call("noop"), gate)], "Done.", tools=[noop])
+    for _ in range(depth):
+        agent = caller_of(agent)
+    for gate in gates:
+        host = AgentHost(agent, store=store)
+        await (await host.open("c")).submit("Go.", message_id="m")
+        await asyncio.wait_for(gate.reached.wait(), 10)
+        await until(lambda: host._registry.sessions["c"].conversation.turn.crashes.deaths == 0)  # noqa: B023
+        await host.aclose(grace=0)
+    async with AgentHost(agent, store=store) as host:
+        assert (await (await host.open("c")).process_message("Go.", message_id="m")).text.endswith("Done.")

@@ -346,3 +346,11 @@ async def test_a_memory_function_that_breaks_the_history_fails_the_turn_and_says
 def test_a_memory_that_could_never_be_called_is_refused(memory, advice):
     with pytest.raises(errors.ConfigurationError, match=advice):
         agent_for(memory=memory)
+
+
+async def test_what_an_overflow_drops_is_summarised_before_the_next_try():
+    writer = ScriptedModel([lambda request: "CODE" if "CODE" in request.messages[0].text else "?"], repeat=True)
+    machine = machine_for(reader(0, context=1000), repeat=True, memory=Summary(model=writer))
+    for text in ["CODE", *["x" * 900] * 12]:
+        await machine.process_message(text)
+        assert "CODE" in requests(machine)[-1].messages[0].text

@@ -140,7 +140,7 @@ async def test_an_imported_history_that_is_refused_costs_no_turn(kind):
 async def test_arguments_that_are_refused_go_with_their_result(kind):
     machine = served_by(Server("YTSAN", kind=kind))
     await say(machine, "hello", "fetch nasty")
-    assert last_seen(machine)[0].text == "hello" and last_seen(machine)[-2].tool_calls[0].arguments == "{}"
+    assert last_seen(machine)[0].text == "hello" and "left out" in last_seen(machine)[-2].tool_calls[0].arguments
 
 
 async def test_an_overflow_in_unknown_words_drops_what_is_old_and_not_what_is_new():
@@ -187,9 +187,10 @@ async def test_a_fallback_starts_from_the_whole_view():
     assert fallback.requests[0].messages[2].images
 
 
-async def test_results_whose_answer_was_filtered_before_a_word_are_left_out_of_later_turns():
-    machine = machine_for(call("fetch", page="YTSAN"), errors.ContentFilterError("no"), "ok", tools=[fetch])
-    with pytest.raises(errors.ContentFilterError):
+@pytest.mark.parametrize("kind", [errors.ContentFilterError, errors.RefusalError])
+async def test_results_whose_answer_was_stopped_before_a_word_are_left_out_of_later_turns(kind):
+    machine = machine_for(call("fetch", page="YTSAN"), kind("no"), "ok", tools=[fetch])
+    with pytest.raises(kind):
         await say(machine, "go")
     await say(machine, "hello")
     assert "refused" in last_seen(machine)[2].text
@@ -223,3 +224,43 @@ async def test_a_model_that_was_cut_off_in_silence_is_not_paid_for_again():
         with pytest.raises(ModelError, match="silence"):
             await say(machine, "think")
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("earlier", [{"text": "long " * 3000}, {"text": "this", "images": [PNG]}])
+async def test_a_stray_refusal_costs_nothing_that_the_model_had_taken(earlier):
+    machine = machine_for("ok", "ok", ModelError("Bad JSON.", status=400), "ok", repeat=True)
+    await machine.process_message(**earlier)
+    await say(machine, "two", "three", "four")
+    assert last_seen(machine)[0] == requests(machine)[0].messages[0]
+
+
+@KINDS
+async def test_a_summary_that_is_refused_is_left_out_and_the_next_starts_afresh(kind):
+    writer = ScriptedModel(["NASTY", lambda request: str("NASTY" in request.messages[0].text)])
+    machine = served_by(Server("NASTY", kind=kind), memory=Summary(after_tokens=0, keep_turns=0, model=writer))
+    await say(machine, "one", "two", "three")
+    assert last_seen(machine)[0].text.endswith("False")
+
+
+@pytest.mark.parametrize("kind", [errors.ContentFilterError, errors.RefusalError])
+async def test_the_summariser_passes_over_only_the_little_that_it_refuses(kind):
+    seen = set()
+
+    def write(request):
+        if "NASTY" in request.messages[0].text:
+            raise kind("No.")
+        seen.update(request.messages[0].text.split())
+        return "So far."
+
+    words = [f"word{number}" for number in range(2000)]
+    machine = machine_for(
+        "ok", repeat=True, memory=Summary(after_tokens=0, keep_turns=0, model=ScriptedModel([write], repeat=True))
+    )
+    await say(machine, " ".join([*words[:700], "NASTY", *words[700:]]), "two")
+    assert len(last_seen(machine)) == 2 and len(set(words) - seen) < 130
+
+
+async def test_a_step_with_many_results_or_huge_arguments_is_cut_until_it_fits():
+    for step in ([call("fetch", page="x" * 2000)] * 60, call("look", padding="x" * 50_000)):
+        machine = machine_for(step, Server(context=4000), repeat=True, tools=[fetch, look])
+        assert (await machine.process_message("go")).text == "ok"

@@ -23,7 +23,7 @@ const startOfHistory = (e) => `the first ${e.first ? count(e.first, "message") :
 function leftOut(e) {
   const omitted = e.omitted && `some or all of ${count(e.omitted.length, "message")}`;
   const parts = [(e.first || e.exchanges) && startOfHistory(e), e.results && "old tool results", omitted];
-  return parts.filter(Boolean).join(" and ");
+  return [...parts, e.summary && "the summary"].filter(Boolean).join(" and ") || "any change";
 }
 
 /** One operation of a data patch, in words. */
