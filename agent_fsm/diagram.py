@@ -11,7 +11,7 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -46,6 +46,9 @@ _LOOKS = {
     "current": _Look("#1e40af", 2, "#ffffff", "#2563eb"),
     "visited": _Look("#2563eb", 1.4, "#1e3a8a", "#dbeafe"),
     "unvisited": _Look("#a8b3c4", 1.2, "#64748b", "#f8fafc"),
+    "parent": _Look("#94a3b8", 1.2, "#475569"),
+    "parent current": _Look("#1e40af", 2, "#1e40af", "#eff6ff"),
+    "parent visited": _Look("#2563eb", 1.4, "#1e3a8a"),
     "taken": _Look("#2563eb", 2, "#1e40af"),
     "untaken": _Look("#b4bfce", 1, "#64748b"),
 }
@@ -66,44 +69,60 @@ class Diagram:
             raise InputError(f"The {chart.name} chart has no state '{current}'. It has: {', '.join(chart.states)}.")
         self.chart = chart
         self.current = current
-        moves = Counter((move.source, move.trigger, move.target) for move in path)
-        # Edges that differ only in their guard can't be told apart by a move, so the first gets the count.
-        self._counts = [moves.pop((edge.source, edge.trigger, edge.target), 0) for edge in chart.edges]
-        taken = [edge for edge, count in zip(chart.edges, self._counts, strict=True) if count]
-        self._visited = {state for edge in taken for state in (edge.source, edge.target)}
+        self._counts = [0] * len(chart.edges)
+        self._visited: set[str] = set()
+        for move, count in Counter((move.source, move.trigger, move.target) for move in path).items():
+            # Edges that differ only in their guard can't be told apart by a move, so the first gets the count.
+            if (index := chart.find(*move)) is not None:
+                self._counts[index] += count
+                self._visited.update(chart.paths[move[0]], chart.paths[move[2]])
         self._nodes = {state: f"s{index}" for index, state in enumerate(chart.states)}
+        self._outermost = [state for state in chart.states if len(chart.paths[state]) == 1]
+        self._histories: dict[str, dict[str, str]] = {}
+        """For each parent, the nodes that its history edges point to, with their labels."""
+        for edge in chart.edges:
+            if edge.history:
+                self._histories.setdefault(edge.target, {})[self._head(edge)] = "H*" if edge.history == "deep" else "H"
 
     @property
     def mermaid(self) -> str:
         """Mermaid source. It is a flowchart, since Mermaid's state diagrams can't style an edge."""
-        lines = ["start((#160;)) --> s0"]
-        styles = [f"style start fill:{_LOOKS['plain'].line},stroke:none,font-size:1px"]
+        lines = ["start((#160;)) --> s0", *self._mermaid_states(self._outermost)]
+        dots = ["start", *(f"{self._nodes[parent]}_start" for parent in self.chart.children)]
+        links = len(dots)
+        styles = [f"style {dot} fill:{_LOOKS['plain'].line},stroke:none,font-size:1px" for dot in dots]
         for state, node in self._nodes.items():
-            label, look = _mermaid_label(_lines(state)), _LOOKS[self._state_kind(state)]
-            lines.append(f"{node}((({label})))" if state in self.chart.final else f"{node}({label})")
-            styles.append(f"style {node} fill:{look.fill},stroke:{look.line},color:{look.text}")
+            look = _LOOKS[self._state_kind(state)]
+            if state in self.chart.children:  # It has no fill, so the text on it keeps the theme's colour.
+                styles.append(f"style {node} fill:none,stroke:{look.line},stroke-width:{look.width}px")
+            else:
+                styles.append(f"style {node} fill:{look.fill},stroke:{look.line},color:{look.text}")
         for index, edge in enumerate(self.chart.edges):
-            kind = self._edge_kind(index)
+            kind, tail, first = self._edge_kind(index), self._nodes[edge.source], links
             label = _mermaid_label(self._caption(index) + _lines(edge.note))
-            arrow = "-.->" if kind == "untaken" else "-->"
-            lines.append(f"{self._nodes[edge.source]} {arrow}|{label}| {self._nodes[edge.target]}")
-            if kind == "taken":  # Other edges keep the colours of the page's theme. Link 0 is the start arrow.
-                styles.append(f"linkStyle {index + 1} stroke:{_LOOKS[kind].line},stroke-width:3px")
+            if self._turns_back(edge):
+                lines.append(f"{tail} {'-.-' if kind == 'untaken' else '---'} bend{index}({label})")
+                styles.append(f"style bend{index} fill:none,stroke:none")
+                tail, label, links = f"bend{index}", "", links + 1
+            lines.append(f"{tail} {'-.->' if kind == 'untaken' else '-->'}{label and f'|{label}|'} {self._head(edge)}")
+            links += 1
+            if kind == "taken":  # Other edges keep the colours of the page's theme.
+                numbers = ",".join(map(str, range(first, links)))
+                styles.append(f"linkStyle {numbers} stroke:{_LOOKS[kind].line},stroke-width:3px")
         return "flowchart TB\n" + "".join(f"    {line}\n" for line in lines + styles)
 
     @property
     def dot(self) -> str:
         """Graphviz source."""
-        grey = _LOOKS["plain"].line
         lines = [
             # An opaque background keeps the labels readable on a dark page.
             'graph [id="chart", bgcolor="#ffffff", pad=0.3, nodesep=0.45, ranksep=0.4]',
+            *(["graph [compound=true, newrank=true]"] if self.chart.children else []),
             f'node [shape=box, style="rounded,filled", margin="0.22,0.12", fontname="{_FONT}", fontsize=14]',
             f'edge [arrowsize=0.75, fontname="{_FONT}", fontsize=11]',
-            f'start [id="start", shape=point, width=0.16, color="{grey}", fillcolor="{grey}"]',
-            f'start -> s0 [id="start-edge", color="{grey}", penwidth=1.2, weight=10]',
-            *(self._dot_state(index, state) for index, state in enumerate(self.chart.states)),
-            *(self._dot_edge(index, edge) for index, edge in enumerate(self.chart.edges)),
+            *self._dot_start("start", self._outermost[0]),
+            *self._dot_states(self._outermost),
+            *(line for index, edge in enumerate(self.chart.edges) for line in self._dot_edge(index, edge)),
         ]
         return "digraph {\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 
@@ -156,7 +175,10 @@ class Diagram:
         return _draw(self.dot, "png", "-Gdpi=144")
 
     def _state_kind(self, state: str) -> str:
-        if state == self.current:
+        is_current = state in self.chart.paths.get(self.current or "", ())
+        if state in self.chart.children:
+            return "parent current" if is_current else "parent visited" if state in self._visited else "parent"
+        if is_current:
             return "current"
         return "visited" if state in self._visited else "unvisited" if self._visited else "plain"
 
@@ -167,25 +189,82 @@ class Diagram:
         count = f" \N{MULTIPLICATION SIGN}{self._counts[index]}" if self._counts[index] else ""
         return _lines(self.chart.edges[index].trigger + count)
 
-    def _dot_state(self, index: int, state: str) -> str:
-        kind, final = self._state_kind(state), state in self.chart.final
-        classes = kind + " initial" * (index == 0) + " final" * final
-        return (
-            f'{self._nodes[state]} [id="state-{index}", class="{classes}", {_dot_colours(kind)}, '
-            f'fillcolor="{_LOOKS[kind].fill}", peripheries={1 + final}, label=<{_dot_text(_lines(state))}>]'
-        )
+    def _head(self, edge: Edge) -> str:
+        return self._nodes[edge.target] + (f"_{edge.history}" if edge.history else "")
 
-    def _dot_edge(self, index: int, edge: Edge) -> str:
+    def _turns_back(self, edge: Edge) -> bool:
+        """Whether an edge leaves a parent and enters it again. Neither tool can draw that in one piece."""
+        paths = self.chart.paths
+        outer = min(edge.source, edge.target, key=lambda state: len(paths[state]))
+        return outer in self.chart.children and outer in paths[edge.source] and outer in paths[edge.target]
+
+    def _mermaid_states(self, states: list[str]) -> Iterator[str]:
+        for state in states:
+            node, label = self._nodes[state], _mermaid_label(_lines(state))
+            if children := self.chart.children.get(state):
+                inside = [
+                    "direction TB",
+                    *self._mermaid_states(children),
+                    *(f"{name}(({_mermaid_label([mark])}))" for name, mark in self._histories.get(state, {}).items()),
+                    f"{node}_start((#160;)) --> {self._nodes[children[0]]}",
+                ]
+                yield from (f"subgraph {node}[{label}]", *(f"    {line}" for line in inside), "end")
+            else:
+                yield f"{node}((({label})))" if state in self.chart.final else f"{node}({label})"
+
+    def _dot_start(self, name: str, state: str) -> Iterator[str]:
+        grey = _LOOKS["plain"].line
+        head, clip = self._dot_head(state)
+        yield f'{name} [id="{name}", shape=point, width=0.16, color="{grey}", fillcolor="{grey}"]'
+        yield f'{name} -> {head} [id="{name}-edge", color="{grey}", penwidth=1.2, weight=10{clip}]'
+
+    def _dot_states(self, states: list[str]) -> Iterator[str]:
+        for state in states:
+            node, kind, final = self._nodes[state], self._state_kind(state), state in self.chart.final
+            classes = kind + " initial" * (state == states[0]) + " final" * final
+            looks = f'id="state-{node[1:]}", class="{classes}", {_dot_colours(kind)}, fillcolor="{_LOOKS[kind].fill}"'
+            label = f"label=<{_dot_text(_lines(state))}>"
+            if children := self.chart.children.get(state):
+                history = f'class="history", shape=circle, margin=0, width=0.3, fontsize=11, {_dot_colours("plain")}'
+                inside = [
+                    f'graph [{looks}, style="rounded,filled", fontname="{_FONT}", labeljust=l, margin=14, {label}]',
+                    *self._dot_start(f"{node}_start", children[0]),
+                    *self._dot_states(children),
+                    *(
+                        f'{name} [{history}, fillcolor="#ffffff", label="{mark}"]'
+                        for name, mark in self._histories.get(state, {}).items()
+                    ),
+                ]
+                yield from (f"subgraph cluster_{node} {{", *(f"    {line}" for line in inside), "}")
+            else:
+                yield f"{node} [{looks}, peripheries={1 + final}, {label}]"
+
+    def _dot_head(self, state: str) -> tuple[str, str]:
+        """Graphviz joins only nodes. So an edge to a parent goes to a node in it, and is cut off at its box."""
+        node = self._nodes[state]
+        return (f"{node}_start", f", lhead=cluster_{node}") if state in self.chart.children else (node, "")
+
+    def _dot_tail(self, state: str) -> tuple[str, str]:
+        last = state
+        while last in self.chart.children:
+            last = self.chart.children[last][-1]
+        return self._nodes[last], "" if last == state else f", ltail=cluster_{self._nodes[state]}"
+
+    def _dot_edge(self, index: int, edge: Edge) -> Iterator[str]:
         kind = self._edge_kind(index)
         rows = f"<TR><TD>{_dot_text(self._caption(index))}</TD></TR>"
         if note := _lines(edge.note):
             rows += f'<TR><TD><FONT POINT-SIZE="10"><I>{_dot_text(note)}</I></FONT></TD></TR>'
         # The table's border, drawn in no colour, holds the label off its line.
         label = f'<TABLE BORDER="4" COLOR="transparent" CELLBORDER="0" CELLPADDING="0" CELLSPACING="1">{rows}</TABLE>'
-        return (
-            f'{self._nodes[edge.source]} -> {self._nodes[edge.target]} [id="edge-{index}", class="{kind}", '
-            f"{_dot_colours(kind)}, label=<{label}>]"
-        )
+        looks = f'class="{kind}", {_dot_colours(kind)}'
+        tail, tail_clip = self._dot_tail(edge.source)
+        head, head_clip = (self._head(edge), "") if edge.history else self._dot_head(edge.target)
+        if self._turns_back(edge):
+            yield f'bend{index} [shape=point, width=0.02, color="{_LOOKS[kind].line}"]'
+            yield f'{tail} -> bend{index} [id="stem-{index}", {looks}, arrowhead=none{tail_clip}]'
+            tail, tail_clip = f"bend{index}", ""
+        yield f'{tail} -> {head} [id="edge-{index}", {looks}, label=<{label}>{tail_clip}{head_clip}]'
 
 
 def _draw(dot: str, format: str, options: str = "") -> bytes:

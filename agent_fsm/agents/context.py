@@ -91,6 +91,11 @@ class Context(Generic[Deps, Data]):
         return self._scope.conversation.workflow_state
 
     @property
+    def workflow_path(self) -> tuple[str, ...]:
+        """The names of the current state's parents, from the outside in, and then its own."""
+        return self._scope.conversation.workflow_path
+
+    @property
     def error(self) -> Failure | None:
         """The failure that led to the current workflow state, if one did."""
         visit = self._scope.conversation.visit

@@ -55,8 +55,7 @@ def output_types(roles: Roles, stored: Overrides | None, live: LiveOptions | Non
 
 
 def _takes_agents_output(role: Role) -> bool:
-    state = role.state
-    return state is None or not (state.output_type or state.agent or state.run)
+    return not any(each.output_type or each.into or each.agent or each.run for each in role.path)
 
 
 def named_model(roles: Roles, name: str) -> Model:

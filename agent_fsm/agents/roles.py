@@ -11,12 +11,13 @@ from pydantic_core import to_json
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Hooks
 from agent_fsm.agents.json_schemas import as_parameters, options
+from agent_fsm.agents.memory import Memory, Summary, Window, takes_context
 from agent_fsm.agents.retry import RetryPolicy
 from agent_fsm.agents.schemas import Shape, Validator
 from agent_fsm.agents.tools import Tool, ToolSource, tool
 from agent_fsm.core.errors import ChartError, ConfigurationError
 from agent_fsm.core.workflow.definition import Workflow
-from agent_fsm.core.workflow.parts import State, Transition
+from agent_fsm.core.workflow.parts import History, State, Transition
 from agent_fsm.models.base import Model, ModelSettings, Schema
 from agent_fsm.models.providers import resolve_model
 
@@ -59,16 +60,23 @@ class Role:
     models: tuple[Model, ...]
     """The model, then its fallbacks."""
     instructions: tuple[Instructions, ...]
-    """The agent's, then the state's."""
+    """The agent's, then those of the state's parents, then the state's."""
     tools: Toolset
     output: Shape[Any] | None
     settings: ModelSettings
     retry: RetryPolicy
     hooks: tuple[Hooks, ...]
     deps: Any
-    state: State | None = None
+    path: tuple[State, ...] = ()
+    """The state's parents from the outside in, then the state."""
+    memory: Memory = None
+    """The state's policy. None leaves it to the agent."""
     offers: dict[Transition, Schema] = field(default_factory=dict)
     """The model's transitions out of the state, as it sees them: as tools."""
+
+    @property
+    def state(self) -> State | None:
+        return self.path[-1] if self.path else None
 
 
 def prepare_tools(tools: Sequence[Any]) -> tuple[Tool[..., Any] | ToolSource, ...]:
@@ -99,10 +107,20 @@ class Roles:
         if workflow is None:
             return
         states = workflow.states.values()
-        listed = {_identity(item) for state in states for item in prepare_tools(state.tools)}
+        tools = {state: prepare_tools(state.tools) for state in states}
+        listed = {_identity(item) for items in tools.values() for item in items}
         offers = {each: _offer(each) for each in workflow.transitions if "model" in each.takers}
-        for state in states:
-            self._by_state[state.name] = _in_state(own, state, workflow, listed, offers)
+        settings: dict[State, Role] = {}
+        for name, path in workflow.paths.items():
+            role = own
+            for state in path:
+                role = settings[state] = settings.get(state) or _within(role, state, own)
+            here = [item for state in path for item in tools[state]]
+            exits = {each: offers[each] for each in workflow.exits[name].get("model", ())}
+            if path[-1].run:
+                self._by_state[name] = replace(own, path=path, tools=Toolset(), output=None)
+            else:
+                self._by_state[name] = _with_tools(role, here, listed, exits)
         workflow.prove({name: role.tools.by_name.values() for name, role in self._by_state.items()})
 
     def in_state(self, stored_name: str | None) -> Role:
@@ -128,19 +146,13 @@ class Roles:
         """Every tool and action that the agent can run, in any state."""
         roles = [self.own, *self._by_state.values()]
         tools = [item for role in roles for item in role.tools.by_name.values()]
-        return [*tools, *(action for role in roles if role.state for action in role.state.actions)]
+        states = self._workflow.states.values() if self._workflow else ()
+        return [*tools, *(action for state in states for action in state.actions)]
 
 
-def _in_state(
-    own: Role,
-    state: State,
-    workflow: Workflow,
-    listed: set[object],
-    offers: dict[Transition, Schema],
-) -> Role:
-    if state.run:
-        return replace(own, state=state, tools=Toolset(), output=None)
-    role = own
+def _within(outer: Role, state: State, own: Role) -> Role:
+    """The settings inside a state, given those around it. Its tools are added later."""
+    role = outer
     if state.agent:
         if state.agent.workflow:
             raise ChartError(
@@ -148,31 +160,55 @@ def _in_state(
             )
         role = state.agent.roles.own
         role = replace(
-            role, hooks=own.hooks + role.hooks, deps=own.deps if role.deps is None else role.deps
-        )
-    inherited: list[Tool[..., Any] | ToolSource] = [
-        *role.tools.by_name.values(),
-        *role.tools.sources,
-    ]
-    everywhere = [item for item in inherited if state.agent or _identity(item) not in listed]
-    here = prepare_tools(state.tools)
-    # The agent's copy of a tool is listed too, so that the state's can't quietly drop its settings.
-    twins = [twin for item in here if (twin := role.tools.by_name.get(getattr(item, "name", "")))]
-    tools = Toolset.of([*everywhere, *here, *twins])
-    exits = {each: offers[each] for each in workflow.exits[state.name] if each in offers}
-    if clash := next((each.trigger for each in exits if each.trigger in tools.by_name), None):
-        raise ChartError(
-            f"In the state '{state.name}', '{clash}' is both a tool and a trigger. Rename one."
+            role,
+            instructions=(*role.instructions, *outer.instructions[1:]),
+            hooks=own.hooks + role.hooks,
+            deps=own.deps if role.deps is None else role.deps,
         )
     return replace(
         role,
         models=(resolve_model(state.model), *role.models[1:]) if state.model else role.models,
         instructions=(*role.instructions, state.instructions or ""),
-        tools=tools,
         output=output_shape(state.output_type) or role.output,
-        state=state,
-        offers=exits,
+        path=(*outer.path, state),
+        memory=outer.memory if state.memory is None else _memory(state),
     )
+
+
+def _memory(state: State) -> Memory:
+    memory: Memory = state.memory
+    if isinstance(memory, type) or not (callable(memory) or isinstance(memory, Window | Summary)):
+        raise ChartError(
+            f"The state '{state.name}' needs a Window(...), a Summary(...) or a function as its memory."
+        )
+    if callable(memory):
+        takes_context(memory)
+    elif isinstance(memory, Summary) and memory.model:
+        return replace(memory, model=resolve_model(memory.model))
+    return memory
+
+
+def _with_tools(
+    role: Role,
+    here: Sequence[Tool[..., Any] | ToolSource],
+    listed: set[object],
+    exits: dict[Transition, Schema],
+) -> Role:
+    """`here` are the tools of the state and its parents, and `listed` those of any state."""
+    inherited: list[Tool[..., Any] | ToolSource] = [
+        *role.tools.by_name.values(),
+        *role.tools.sources,
+    ]
+    is_handed_over = any(state.agent for state in role.path)
+    everywhere = [item for item in inherited if is_handed_over or _identity(item) not in listed]
+    # The agent's copy of a tool is listed too, so that the state's can't quietly drop its settings.
+    twins = [twin for item in here if (twin := role.tools.by_name.get(getattr(item, "name", "")))]
+    tools = Toolset.of([*everywhere, *here, *twins])
+    if clash := next((each.trigger for each in exits if each.trigger in tools.by_name), None):
+        raise ChartError(
+            f"In the state '{role.path[-1].name}', '{clash}' is both a tool and a trigger. Rename one."
+        )
+    return replace(role, tools=tools, offers=exits)
 
 
 def _identity(item: Tool[..., Any] | ToolSource) -> object:
@@ -200,9 +236,9 @@ def _shape(kind: Any, spelling: str) -> Shape[Any]:
 
 
 def _offer(transition: Transition) -> Schema:
-    description = (
-        transition.description or f"Move the conversation on to the state '{transition.target}'."
-    )
+    way = "back to where it left" if isinstance(transition.target, History) else "on to"
+    default = f"Move the conversation {way} the state '{transition.target_name}'."
+    description = transition.description or default
     payload = (
         Validator(transition.payload, transition.trigger).json_schema if transition.payload else {}
     )

@@ -78,7 +78,7 @@ async def _check_one(
         return _Finding.FOREIGN
     workflow, old = agent.workflow, info.workflow_state
     where = f"{info.id!r} is in {old!r}"
-    state = workflow.find(old) if workflow and old else None
+    state = workflow.state(old) if workflow and old and workflow.find(old) else None
     misfit = await _misfit(workflow, archive, info) if workflow else None
     if misfit:
         screen.say(one_line(f"{where}. {misfit}"), lead=_FAILED)
@@ -114,7 +114,7 @@ async def _check_one(
 
 async def _misfit(workflow: Workflow, archive: Archive, info: ConversationInfo) -> str | None:
     """Why the data model can't read the data of a conversation that has yet to end."""
-    if workflow.data and info.workflow_state not in (None, *workflow.chart.final):
+    if workflow.data and info.workflow_state not in (None, *workflow.endings):
         data = Conversation.replay(await archive.events(info.id)).data
         try:
             read(workflow.data, data)

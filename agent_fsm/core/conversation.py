@@ -12,7 +12,7 @@ from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessa
 from agent_fsm.core.queue import Queue
 from agent_fsm.core.transcript import StoredSummary, Transcript
 from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn
-from agent_fsm.core.visit import Dialogue, Visit, replaces_deadline
+from agent_fsm.core.visit import Visit, replaces_deadline
 
 _STATES = {state.value: state for state in AgentState}
 
@@ -25,12 +25,16 @@ class Outcome:
     error: Failure | None
     start: int
     end: int
-    workflow_state: str | None
+    workflow_path: tuple[str, ...]
     turn: str | None = None
     """The turn that it started or joined. A message that was withdrawn has none."""
     usage: Usage = NO_USAGE
     answers: tuple[Answer, ...] = ()
     overrides: ev.Overrides | None = None
+
+    @property
+    def workflow_state(self) -> str | None:
+        return self.workflow_path[-1] if self.workflow_path else None
 
 
 @dataclass(slots=True)
@@ -106,6 +110,10 @@ class Conversation:
         return self.visit.state if self.visit else None
 
     @property
+    def workflow_path(self) -> tuple[str, ...]:
+        return (*self.visit.parents, self.visit.state) if self.visit else ()
+
+    @property
     def claimant(self) -> str | None:
         """The host that has first right to the current message, for as long as it lives."""
         if self.turn and self.turn.lease:
@@ -164,8 +172,10 @@ class Conversation:
     def _state_changed(self, event: ev.StateChanged) -> None:
         self.changes.append(event)
         if event.chart == "workflow":
-            assert self.turn, "the workflow moves only in a turn"
-            self.visit = Visit.begin(event.target, event)
+            assert self.turn and self.visit, (
+                "the workflow moves only in a turn, once it has started"
+            )
+            self.visit = self.visit.after(event)
             self.turn.count_move(event)
             return
         self.state = _STATES[event.target]
@@ -199,7 +209,7 @@ class Conversation:
         said = UserMessage(message.text, message.images or (), message.files or ())
         turn.receive(said, self.transcript, opens=opens)
         if self.visit:
-            self.visit.receive_message()
+            self.visit.receive_message(message)
 
     def _spend(self, usage: Usage, estimate: int | None = None) -> None:
         assert self.turn, "only a turn spends tokens"
@@ -216,7 +226,8 @@ class Conversation:
             self.turn.answer(self.workflow_state, event.message.text)
             if self.visit:
                 self.answer = self.visit.state, event.message.text
-                self.visit.dialogue = Dialogue.ANSWERED
+        if self.visit:
+            self.visit.receive_reply(event)
 
     def _turn_event_with_usage(
         self, event: ev.ToolFinished | ev.ModelFailed | ev.SummaryFailed
@@ -228,7 +239,7 @@ class Conversation:
     def _prompted(self, event: ev.ModelPrompted) -> None:
         self._turn_event(event)
         if self.visit:
-            self.visit.dialogue = Dialogue.PROMPTED
+            self.visit.prompt()
 
     def _summarised(self, event: ev.HistorySummarised) -> None:
         text = f"A summary of our conversation so far:\n\n{event.text}"
@@ -239,10 +250,10 @@ class Conversation:
     def _ended(self, event: ev.TurnEnded) -> None:
         turn, id = self.turn, event.message_id
         end = len(self.transcript.messages)
-        outcome = Outcome(event.status, event.error, end, end, self.workflow_state)
+        outcome = Outcome(event.status, event.error, end, end, self.workflow_path)
         self.outcomes[id] = outcome
         if turn is None or (id != turn.id and id not in turn.joined):
-            self.queue.take(id)
+            self._end_request(self.queue.take(id))
             return
         outcome.turn = turn.id
         outcome.start = turn.start
@@ -255,12 +266,19 @@ class Conversation:
         self.turn = None
         if self.visit:
             self.visit.end_turn()
+            self._end_request(turn.message)
         if event.error and self.transcript.starts:
             turn.mark_if_unfit(event.error, self.transcript)
 
+    def _end_request(self, message: ev.MessageAccepted) -> None:
+        """A deadline that ends with no move, and with none set in its place, was the last."""
+        if self.visit and self.visit.deadline is None and self.is_live_deadline(message.move):
+            self.visit.schedule = None
+
     def _imported(self, event: ev.HistoryImported) -> None:
         for message in event.messages:
-            self.transcript.add(message, opens=message.role == "user")
+            opens = message.role == "user" and message.source != "correction"
+            self.transcript.add(message, opens=opens)
 
     def _linked(self, event: ev.ConversationLinked) -> None:
         self.parent = event.parent
@@ -271,7 +289,7 @@ class Conversation:
         if self.turn:
             self.turn.lease = None
         if self.visit and not event.resumed:
-            self.visit.skip_entry()
+            self.visit.abandon()
 
     def _released(self, event: ev.ClaimsReleased) -> None:
         self.released[event.owner] = event.seq
@@ -279,7 +297,7 @@ class Conversation:
             self.turn.lease = None
 
     def _workflow_started(self, event: ev.WorkflowStarted) -> None:
-        self.visit = Visit.begin(event.state, event)
+        self.visit = Visit.first(event)
         self.data = event.data
 
     def _data_changed(self, event: ev.DataChanged) -> None:
@@ -288,7 +306,11 @@ class Conversation:
 
     def _renamed(self, event: ev.StateRenamed) -> None:
         assert self.visit, "the workflow has not started"
-        self.visit.state = event.state
+        self.visit.rename(event)
+
+    def _deadline_set(self, event: ev.DeadlineSet) -> None:
+        assert self.visit, "the workflow has not started"
+        self.visit.schedule = event
 
     def _action_started(self, event: ev.ActionStarted) -> None:
         assert self.visit, "the workflow has not started"
@@ -328,7 +350,7 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.StateRenamed: Conversation._renamed,
     ev.ActionStarted: Conversation._action_started,
     ev.ActionFinished: Conversation._action_finished,
-    ev.DeadlineSet: Conversation._nothing_more,
+    ev.DeadlineSet: Conversation._deadline_set,
     ev.AgentAssigned: Conversation._nothing_more,
     ev.ToolFinishedLate: Conversation._nothing_more,
     ev.SummaryFailed: Conversation._turn_event_with_usage,

@@ -79,8 +79,9 @@ def cancel(conversation: Conversation, message_ids: Iterable[str], reason: str) 
 
 def keep_deadline(conversation: Conversation, message: ev.MessageAccepted | None) -> list[ev.Event]:
     """A message is ending early. If it is a deadline whose move is not made, set that again."""
-    if message and message.move and conversation.is_live_deadline(message.move):
-        return [ev.DeadlineSet(message.move.trigger, message.time, message_id=message.message_id)]
+    last = conversation.visit.schedule if conversation.visit else None
+    if last and message and conversation.is_live_deadline(message.move):
+        return [ev.DeadlineSet(last.trigger, last.at, last.schedule, message_id=message.message_id)]
     return []
 
 
@@ -156,7 +157,9 @@ def end(conversation: Conversation, error: AgentError | None = None) -> list[ev.
             events.append(ev.ToolFinished(result, message_id=turn.id))
     action = conversation.visit.running if conversation.visit else None
     if action:
-        events.append(ev.ActionFinished(action.kind, error=ending.error, message_id=turn.id))
+        events.append(
+            ev.ActionFinished(action.kind, None, ending.error, action.parent, message_id=turn.id)
+        )
     if ending.status is ev.Status.FAILED and state is AgentState.PROCESSING:
         events += lifecycle.fire(state, "fail", message_id=turn.id, error=ending.error)
         state = AgentState.ERROR

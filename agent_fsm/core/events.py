@@ -12,6 +12,7 @@ from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolCal
 from agent_fsm.core.patches import Patch
 from agent_fsm.core.values import Approval as Approval
 from agent_fsm.core.values import Assignment as Assignment
+from agent_fsm.core.values import Deadline as Deadline
 from agent_fsm.core.values import MoveRequest as MoveRequest
 from agent_fsm.core.values import Omission as Omission
 from agent_fsm.core.values import Overrides as Overrides
@@ -39,13 +40,17 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class StateChanged(Event):
-    """A move along one edge of the lifecycle chart or of the workflow."""
+    """A move along one edge of the lifecycle chart or of the workflow, between innermost states."""
 
     source: str
     trigger: str
     target: str
     error: Failure | None = None
     chart: Literal["lifecycle", "workflow"] = "lifecycle"
+    left: tuple[str, ...] | None = field(default=None, repr=False)
+    """The parents that it left, from the inside out."""
+    entered: tuple[str, ...] | None = field(default=None, repr=False)
+    """The parents that it entered, from the outside in."""
 
     def __str__(self) -> str:
         return f"{self.source} --{self.trigger}--> {self.target}" + (
@@ -294,6 +299,8 @@ class WorkflowStarted(Event):
 
     state: str
     data: dict[str, Any]
+    entered: tuple[str, ...] | None = None
+    """That state's parents, from the outside in."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -309,6 +316,8 @@ class DeadlineSet(Event):
 
     trigger: str
     at: float
+    schedule: tuple[Deadline, ...] | None = field(default=None, repr=False)
+    """Every deadline of the state and its parents, soonest first, beginning with this one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -317,6 +326,8 @@ class ActionStarted(Event):
 
     state: str
     action: Action
+    parent: str | None = None
+    """The state again, as the journal knows it, if it is a parent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -326,13 +337,16 @@ class ActionFinished(Event):
     action: Action
     text: str | None = None
     error: Failure | None = None
+    parent: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class StateRenamed(Event):
-    """The current workflow state has a new name. Nothing moved."""
+    """The current workflow state has a new name, or other parents. Nothing moved."""
 
     state: str
+    parents: dict[str, str | None] | None = None
+    """If they changed, its parents from the outside in. Each has its last name, or None if it is new."""
 
 
 # Live only.

@@ -7,7 +7,8 @@ ordinary path. The order of the tests in this file is the order of a turn:
 1. A cancel ends it.
 2. The calls of the current step get their results.
 3. A failed model call waits for its retry.
-4. The workflow acts: entry and exit actions, requested moves, automatic moves, a prompt, a `run`.
+4. The workflow acts: exit and entry actions, requested moves, the user's move, automatic moves,
+   a prompt, a `run`.
 5. With nothing left to answer, the turn ends.
 6. A steering message joins, or else the model is called.
 """
@@ -34,7 +35,7 @@ from agent_fsm.core.errors import (
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.progress import Progress, may_start
 from agent_fsm.core.turn import Call, Turn
-from agent_fsm.core.visit import Dialogue, Visit
+from agent_fsm.core.visit import Dialogue, PendingAction, Visit
 from agent_fsm.core.workflow import deadlines
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import State, Transition, is_idempotent
@@ -62,6 +63,7 @@ class RunAction:
     function: Callable[..., Any]
     repeats: ev.ActionStarted | None = None
     """An earlier start that was cut off, whose idempotency key this one shares."""
+    parent: str | None = None
 
 
 @dataclass(slots=True)
@@ -70,6 +72,7 @@ class FailAction:
 
     kind: ev.Action
     error: ResumeError
+    parent: str | None = None
 
 
 @dataclass(slots=True)
@@ -154,20 +157,30 @@ def stop(conversation: Conversation, error: AgentError) -> End:
     return End(error, decisions.keep_deadline(conversation, conversation.turn.message))
 
 
-def failure_move(batch: Batch, workflow: Workflow | None, error: AgentError) -> list[ev.Event]:
-    """The events of the current state's failure transition. With none that is legal, raise the error."""
+def failure_move(
+    batch: Batch, workflow: Workflow | None, error: AgentError, parent: str | None = None
+) -> list[ev.Event]:
+    """The events of the current state's failure transition. With none that is legal, raise the error.
+
+    If it is a `parent` that failed, the transitions of the states inside it don't apply.
+    """
     conversation = batch.conversation
     if workflow is None or conversation.turn is None:
         raise error
     position = Position(workflow, conversation)
-    legal = position.legal("failure")
-    if not legal:
+    name = position.state.name
+    around = workflow.chart.paths.get(parent or name, ())
+    exits = (
+        each for each in position.exits("failure") if workflow.edge(name, each).source in around
+    )
+    transition = next(filter(position.holds, exits), None)
+    if transition is None:
         raise error
     failure = Failure.of(error)
     through_error = lifecycle.fire(
         conversation.state, "fail", "retry", message_id=conversation.turn.id, error=failure
     )
-    return through_error + position.move(legal[0], batch.now, error=failure)
+    return through_error + position.move(transition, batch.now, error=failure)
 
 
 def _workflow_step(position: Position, turn: Turn, now: float) -> Step | None:
@@ -176,46 +189,62 @@ def _workflow_step(position: Position, turn: Turn, now: float) -> Step | None:
     visit = conversation.visit
     if visit is None:
         return Append(position.start(now, turn.id))
-    if visit.state != state.name:
-        return Append([ev.StateRenamed(state.name, message_id=turn.id)])
+    if visit.state != state.name or visit.parents != position.workflow.parents[state.name]:
+        return Append(position.rename(visit, now, turn.id))
     if queued := deadlines.queue_if_passed(conversation, position.workflow, now):
         return Append(queued)
 
     request = _first_request(conversation, turn)
-    left = _state_left(position.workflow, visit)
-    if left and left.on_exit and "on_exit" in visit.pending:
-        return _action(position, turn, visit, left, "on_exit")
-    if state.on_enter and "on_enter" in visit.pending:
-        has_failed = visit.pending["on_enter"].progress in (Progress.FAILED, Progress.IN_DOUBT)
-        if not (request and has_failed):  # A state that could not be entered can still be left.
-            return _action(position, turn, visit, state, "on_enter")
-    if state.final and turn.message.text is not None and not turn.laps:
+    for action in visit.pending.values():
+        if owner := _owner(position, visit, action):
+            if request and action.progress in (Progress.FAILED, Progress.IN_DOUBT):
+                break  # A state that could not be entered can still be left.
+            return _action(position, turn, owner, action)
+    if state.final and position.has_ended and turn.message.text is not None and not turn.laps:
         return End(position.finished_error())
     if request:
         return _requested_move(position, turn, request, now)
-    if transition := _automatic_transition(position, visit):
+    by_user = position.first("user") if visit.response else None
+    if transition := by_user or _automatic_transition(position, visit):
         return Move(transition, position.move(transition, now))
     if state.prompt and visit.dialogue is Dialogue.NOT_PROMPTED:
         return Prompt(state)
     if state.run:
-        return _action(position, turn, visit, state, "run") if "run" in visit.pending else End()
+        work = visit.pending.get("run")
+        return _action(position, turn, state, work) if work else End()
     return None
 
 
 def _first_request(conversation: Conversation, turn: Turn) -> ev.MessageAccepted | None:
-    if turn.request:
-        return turn.message
-    return next((each for each in conversation.queue.steering.values() if each.move), None)
+    """Requests go in the order in which they came, and a deadline came when it fell due."""
+    if not (turn.request or conversation.queue.steering):
+        return None
+    requests = [turn.message] if turn.request else []
+    requests += [each for each in conversation.queue.steering.values() if each.move]
+    due = conversation.visit.schedule if conversation.visit else None
+    for request in requests:
+        if due and due.at <= requests[0].time and conversation.is_live_deadline(request.move):
+            return request
+    return requests[0] if requests else None
 
 
-def _state_left(workflow: Workflow, visit: Visit) -> State | None:
-    return workflow.find(visit.entry.source) if isinstance(visit.entry, ev.StateChanged) else None
+def _owner(position: Position, visit: Visit, action: PendingAction) -> State | None:
+    """The state that has an exit or entry action that is pending, if one does."""
+    if action.kind == "run":
+        return None
+    state: State | None = position.state
+    if action.parent:
+        state = position.workflow.find(action.parent)
+    elif action.kind == "on_exit":
+        assert isinstance(visit.entry, ev.StateChanged), "only a move leaves a state"
+        state = position.workflow.find(visit.entry.source)
+    return state if state and getattr(state, action.kind) else None
 
 
 def _action(
-    position: Position, turn: Turn, visit: Visit, state: State, kind: ev.Action
+    position: Position, turn: Turn, state: State, action: PendingAction
 ) -> RunAction | FailAction:
-    action, function = visit.pending[kind], getattr(state, kind)
+    kind, function = action.kind, getattr(state, action.kind)
     # A `run` with an automatic exit does one job, whichever message sets it going.
     # Any other `run` answers each message anew, so an earlier message's doubt does not bind it.
     is_one_job = kind == "on_enter" or (kind == "run" and bool(position.exits("auto")))
@@ -224,10 +253,11 @@ def _action(
         progress = Progress.NOT_STARTED
     if may_start(progress, idempotent=is_idempotent(function)):
         doubtful = action.doubtful_start if is_one_job else None
-        return RunAction(state.name, kind, function, doubtful or action.start)
+        return RunAction(state.name, kind, function, doubtful or action.start, action.parent)
     advice = " To run it again, call start(redo=True)." if is_one_job else ""
     what = f"The {kind} of state '{state.name}'"
-    return FailAction(kind, ResumeError(f"{what} was cut off, so its outcome is unknown.{advice}"))
+    error = ResumeError(f"{what} was cut off, so its outcome is unknown.{advice}")
+    return FailAction(kind, error, action.parent)
 
 
 def _automatic_transition(position: Position, visit: Visit) -> Transition | None:
@@ -236,12 +266,12 @@ def _automatic_transition(position: Position, visit: Visit) -> Transition | None
     is_done = visit.dialogue is Dialogue.ANSWERED or not state.converses
     if state.run:
         is_done = "run" not in visit.pending
-    if not is_done and (state.run or state.prompt):
-        return None
-    for transition in position.exits("auto"):
-        if (is_done or transition.guard) and position.holds(transition):
-            return transition
-    return None
+    if is_done or not (state.run or state.prompt):
+        for transition in position.exits("auto"):
+            # Those of a final child are its parent's, which wait until it is done.
+            if (is_done or (transition.guard and not state.final)) and position.holds(transition):
+                return transition
+    return position.first("watch") if visit.parents else None
 
 
 def _requested_move(
@@ -256,7 +286,7 @@ def _requested_move(
             transition = deadlines.transition_for(position, request.trigger, now)
         elif message.is_deadline:
             raise TurnCancelledError(
-                f"The deadline '{request.trigger}' lapsed, as its state was left."
+                f"The deadline '{request.trigger}' lapsed, as the workflow moved first."
             )
         else:
             transition = position.choose(request.trigger, "app")
@@ -266,7 +296,7 @@ def _requested_move(
         refusal: AgentError = error
         events = []
         if is_live_deadline:
-            events = deadlines.next_after(position, request.trigger, now, turn.id)
+            events = deadlines.drop_first(position, now, turn.id)
             # Nobody is at fault, so it is no failure.
             if isinstance(error, IllegalTransitionError):
                 refusal = TurnCancelledError(str(error))

@@ -126,14 +126,6 @@ class Answer:
     prompted: bool
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Trail:
-    """A turn's workflow moves as a linked list, newest first, which a preview can extend for free."""
-
-    move: ev.StateChanged
-    earlier: "Trail | None"
-
-
 @dataclass
 class Turn:
     """The message that is being handled."""
@@ -156,7 +148,6 @@ class Turn:
     """In a workflow, each answer so far."""
     laps: dict[tuple[str, str], int] = field(default_factory=dict)
     """How often each workflow transition has been taken, by source and trigger."""
-    trail: Trail | None = None
     request: ev.MoveRequest | None = None
     """The move that the turn's message asked for, until it is made."""
     cancel_reason: str | None = None
@@ -195,7 +186,6 @@ class Turn:
     def count_move(self, move: ev.StateChanged) -> None:
         edge = move.source, move.trigger
         self.laps[edge] = self.laps.get(edge, 0) + 1
-        self.trail = Trail(move, self.trail)
         self.attempts.failures = 0
         self.attempts.fallbacks = 0
         self.attempts.trims = ()
@@ -246,7 +236,10 @@ class Turn:
                 transcript.summary_failed_at = len(transcript.messages)
             case ev.ModelPrompted():
                 opens = not (event.correction or self.unanswered)
-                transcript.add(UserMessage(event.text), opens=opens)
+                said = UserMessage(
+                    event.text, source="correction" if event.correction else "prompt"
+                )
+                transcript.add(said, opens=opens)
                 if (
                     opens
                     and self.message.text is not None

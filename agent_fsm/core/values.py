@@ -42,6 +42,18 @@ class MoveRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class Deadline:
+    """When a transition falls due."""
+
+    trigger: str
+    at: float
+    seconds: float | None = None
+    """Its `after`, which tells it from others with the same trigger. None if that is a function."""
+    parent: str | None = None
+    """The parent that it belongs to, if it is not the innermost state's own."""
+
+
+@dataclass(frozen=True, slots=True)
 class Approval:
     """A tool call that waits for a person's decision."""
 

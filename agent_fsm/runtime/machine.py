@@ -122,7 +122,7 @@ class ChatAgentStateMachine(Generic[Output]):
             named_model(self.agent.roles, model)  # A name that is wrong is refused now.
         holder = await session.resources.ownership.name() if live else None
         has_workflow = self.agent.workflow and session.fit is Fit.OURS
-        when_busy = self._position().state.when_busy if has_workflow else None
+        when_busy = self._position().when_busy if has_workflow else None
         message = inputs.build_message(id, text, options, when_busy=when_busy, holder=holder)
         return await session.send(message, live, self._check_workflow_takes_input)
 
@@ -199,8 +199,13 @@ class ChatAgentStateMachine(Generic[Output]):
 
     @property
     def workflow_state(self) -> str | None:
-        """The name of the current workflow state, or None if the agent has no workflow."""
+        """The name of the innermost workflow state, or None if the agent has no workflow."""
         return self._position().state.name if self.agent.workflow else None
+
+    @property
+    def workflow_path(self) -> tuple[str, ...]:
+        """The names of that state's parents, from the outside in, and then its own."""
+        return self._position().path if self.agent.workflow else ()
 
     @property
     def workflow_data(self) -> Any:
@@ -266,7 +271,7 @@ class ChatAgentStateMachine(Generic[Output]):
 
     def _check_workflow_takes_input(self) -> None:
         self.agent.roles.in_state(self._conversation.workflow_state)  # It raises if there is none.
-        if self.agent.workflow and self._position().state.final:
+        if self.agent.workflow and self._position().has_ended:
             raise self._position().finished_error()
 
     # Watching.

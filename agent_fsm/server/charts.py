@@ -3,10 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import anyio.to_thread
 
+from agent_fsm.core import events as ev
 from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.lifecycle import LIFECYCLE
@@ -21,18 +23,32 @@ class Standing:
     current: str | None
     path: list[Edge]
 
+    @property
+    def within(self) -> tuple[str, ...]:
+        """The current state's parents, and then that state."""
+        return self.chart.paths.get(self.current or "", ())
+
     def diagram(self) -> Diagram:
         return Diagram(self.chart, self.current, self.path)
 
     async def for_page(self) -> dict[str, Any]:
         """The picture is the same at every event, so that nothing jumps. The rest is keyed on its numbering."""
-        chart, moves = self.chart, Counter(self.path)
-        edges = [Edge(edge.source, edge.trigger, edge.target) for edge in chart.edges]
+        chart = self.chart
+        taken = {move: chart.find(move.source, move.trigger, move.target) for move in set(self.path)}
+        counts = Counter(taken[move] for move in self.path)
+        ends = {state for move, index in taken.items() if index is not None for state in (move.source, move.target)}
+        visited = {name for state in ends for name in chart.paths[state]}
         return {
             "states": chart.states,
-            "edges": [{"source": e.source, "target": e.target, "count": moves.pop(e, 0)} for e in edges],
+            "parents": list(chart.children),
+            "edges": [
+                {"source": edge.source, "target": edge.target, "count": counts[index]}
+                for index, edge in enumerate(chart.edges)
+            ],
             "current": self.current,
-            "last": edges.index(self.path[-1]) if self.path and self.path[-1] in edges else None,
+            "within": self.within,
+            "visited": [state for state in chart.states if state in visited],
+            "last": taken[self.path[-1]] if self.path else None,
             "svg": await anyio.to_thread.run_sync(_picture, chart),
         }
 
@@ -45,20 +61,46 @@ def standings(replay: Replay, conversation: Conversation, workflow: Workflow | N
         paths[move.chart].append(Edge(move.source, move.trigger, move.target))
     found = {"lifecycle": Standing(LIFECYCLE, conversation.state.value, paths["lifecycle"])}
     if workflow or replay.states:
-        chart = workflow.chart if workflow else _chart_of(tuple(replay.states), tuple(replay.edges))
+        chart = workflow.chart if workflow else _journal_chart(replay)
         current = conversation.visit.state if conversation.visit else chart.initial
         path = [Edge(new.get(e.source, e.source), e.trigger, new.get(e.target, e.target)) for e in paths["workflow"]]
-        found["workflow"] = Standing(chart, new.get(current, current), path)
+        found["workflow"] = Standing(chart, chart.innermost(new.get(current, current)), path)
     return found
 
 
+def _journal_chart(replay: Replay) -> Chart:
+    """Each state that the journal shows, in the parents that it last had."""
+    paths: dict[str, tuple[str, ...]] = {}
+    parents: tuple[str, ...] = ()
+    for event in replay.events:
+        if isinstance(event, ev.StateChanged) and event.chart == "workflow":
+            parents = parents[: len(parents) - len(event.left or ())] + (event.entered or ())
+            paths[event.target] = parents
+        elif isinstance(event, ev.WorkflowStarted):
+            parents = paths[event.state] = event.entered or ()
+        elif isinstance(event, ev.StateRenamed):
+            parents = paths[event.state] = parents if event.parents is None else tuple(event.parents)
+    parent_of: dict[str, str | None] = {}
+    for state in replay.states:
+        # A name that was once a state of its own keeps its edges, so it can't be a box too.
+        boxes = [name for name in paths.get(state, ()) if name not in replay.states]
+        for parent, name in pairwise([None, *boxes, state]):
+            parent_of.setdefault(str(name), parent)
+    return _chart_of(tuple(parent_of.items()), tuple(replay.edges))
+
+
 @lru_cache(64)
-def _chart_of(states: tuple[str, ...], edges: tuple[Edge, ...]) -> Chart:
-    return Chart("workflow", states, edges)
+def _chart_of(states: tuple[tuple[str, str | None], ...], edges: tuple[Edge, ...]) -> Chart:
+    return Chart("workflow", dict(states), edges, parents={name: parent for name, parent in states if parent})
 
 
 class _Compact(Diagram):
-    """For a side panel."""
+    """For a side panel. Each edge is drawn as often taken, so that its label has room for the page's count."""
+
+    def __init__(self, chart: Chart) -> None:
+        super().__init__(chart)
+        self._counts = [10] * len(chart.edges)
+        self._visited = set(chart.states)
 
     @property
     def dot(self) -> str:
@@ -67,5 +109,4 @@ class _Compact(Diagram):
 
 @lru_cache(64)
 def _picture(chart: Chart) -> str:
-    # Each edge is drawn as often taken, so that its label has room for the count that the page puts there.
-    return _Compact(chart, path=chart.edges * 10).svg
+    return _Compact(chart).svg

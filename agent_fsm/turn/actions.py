@@ -1,4 +1,4 @@
-"""Running a state's `on_enter`, `run` or `on_exit`."""
+"""Running a state's `on_enter`, `run` or `on_exit`, and writing its answer to the data."""
 
 from functools import partial
 from typing import Any
@@ -8,8 +8,18 @@ from agent_fsm.agents.tools import tool
 from agent_fsm.core import events as ev
 from agent_fsm.core import steps
 from agent_fsm.core.batch import Batch
-from agent_fsm.core.errors import AgentError, CallbackError, Failure, LimitError, ToolError
-from agent_fsm.core.messages import well_formed
+from agent_fsm.core.errors import (
+    AgentError,
+    CallbackError,
+    Failure,
+    InputError,
+    LimitError,
+    OutputError,
+    ToolError,
+)
+from agent_fsm.core.messages import AssistantMessage, well_formed
+from agent_fsm.core.workflow.data import Draft
+from agent_fsm.core.workflow.position import Position
 from agent_fsm.turn import user_code
 from agent_fsm.turn.invocation import TimedOutError, invoke
 from agent_fsm.turn.run import Run
@@ -17,28 +27,55 @@ from agent_fsm.turn.run import Run
 
 async def run_action(run: Run, step: steps.RunAction) -> None:
     """Run an action whose start has been committed, and record how it went."""
-    visit = run.conversation.visit
-    assert visit, "actions run only in a workflow"
-    scope = run.scope(origin=step.repeats or visit.pending[step.kind].start)
+    visit, workflow = run.conversation.visit, run.agent.workflow
+    action = visit and visit.action(step.kind, step.parent)
+    assert action and workflow, "actions run only in a workflow, once they have started"
+    scope = run.scope(origin=step.repeats or action.start)
     try:
         value = await _invoke(run, step, scope)
         changes = scope.changes(run.conversation)
     except AgentError as error:
-        await fail_action(run, step.kind, error)
+        await fail_action(run, step.kind, error, step.parent)
         return
     is_answer = step.kind == "run" and value and isinstance(value, str)
     text = well_formed(value) if is_answer else None
-    run.record(*changes, ev.ActionFinished(step.kind, text, message_id=run.turn.id))
+    events = [
+        *changes,
+        ev.ActionFinished(step.kind, text, None, step.parent, message_id=run.turn.id),
+    ]
+    run.record(*events)
+    if step.kind != "run" and workflow.computes_deadlines:
+        outcome = Batch(run.conversation, run.session.clock.now())
+        outcome.add(events)
+        run.record(*Position(workflow, outcome.conversation).reschedule(action, run.turn.id))
 
 
-async def fail_action(run: Run, kind: ev.Action, error: AgentError) -> None:
+def write_answer(run: Run, message: AssistantMessage) -> list[ev.Event]:
+    """The change to the data that a valid answer makes, in a state with `into`."""
+    state, workflow, shape = run.role.state, run.agent.workflow, run.role.output
+    if not (state and state.into and workflow and workflow.data and message.is_answer):
+        return []
+    draft = Draft(workflow.data, run.conversation.data)
+    vars(draft.value)[state.into] = shape.parse_answer(message.text) if shape else message.text
+    try:
+        return draft.changes(run.conversation.data, run.turn.id)
+    except InputError as error:
+        raise OutputError(
+            f"The answer in the state '{state.name}' can't be written to '{state.into}'. {error}",
+            partial_text=message.text,
+        ) from error
+
+
+async def fail_action(
+    run: Run, kind: ev.Action, error: AgentError, parent: str | None = None
+) -> None:
     """Take the state's failure transition, or else raise the error to end the turn."""
     if kind == "on_exit":  # Its state has been left, and the next state is not to blame.
         raise error
 
     def fail(batch: Batch) -> list[ev.Event]:
-        failed = ev.ActionFinished(kind, error=Failure.of(error), message_id=run.turn.id)
-        return [failed, *steps.failure_move(batch, run.agent.workflow, error)]
+        failed = ev.ActionFinished(kind, None, Failure.of(error), parent, message_id=run.turn.id)
+        return [failed, *steps.failure_move(batch, run.agent.workflow, error, parent)]
 
     await run.begin(fail)
 

@@ -189,6 +189,7 @@ def _move(
         except (IllegalTransitionError, InputError) as error:
             results.append(decisions.refusal(call, f"Refused. {error}"))
         else:
-            text = f"The conversation is now in the state '{transition.target}'."
+            target = next(event.target for event in move if type(event) is ev.StateChanged)
+            text = f"The conversation is now in the state '{target}'."
             results.append(ToolResult(call.id, call.name, text))
     return [*(ev.ToolFinished(result, message_id=run.turn.id) for result in results), *move]

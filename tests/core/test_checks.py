@@ -52,7 +52,7 @@ DONE = Transition("done", "A", "End")
         ([State("A", run=print), END], [DONE], {}, "no model there"),
         ([A, END], [Transition("done", "A", "End", guard=async_guard)], {}, "plain function"),
         ([A, END], [Transition("done", "A", "End", guard="os.system")], {}, "plain function"),
-        ([A, END], [Transition("done", "A", "End", by="user")], {}, "by='user'"),
+        ([A, END], [Transition("done", "A", "End", by="tool")], {}, "by='tool'"),
         ([A, END], [Transition("all done", "A", "End")], {}, "offered to the model as a tool"),
         ([A, END], [Transition("done", "A", "End", after=-1)], {}, "positive"),
         ([A, END], [Transition("done", "A", "End", payload=Required)], {"data": Data}, "payload field 'name'"),

@@ -86,7 +86,8 @@ PAYING = [*OPEN, move("Open", "Pay"), *ran("on_exit")]
 ENTERED = [*PAYING, *ran("on_enter")]
 SHIPPING = [*OPEN, move("Pay", "Ship")]
 ASKING = [*OPEN, move("Ship", "Ask")]
-EXPIRED = [*OPEN, says("Hello."), decisions.end, fire("expire", visit=VISIT), take]
+TIMED = [*OPEN, ev.DeadlineSet("expire", 40)]
+EXPIRED = [*TIMED, says("Hello."), decisions.end, fire("expire", visit=VISIT), take]
 
 WITHOUT_A_WORKFLOW = {
     "a message": (ASKED, "CallModel"),
@@ -115,8 +116,8 @@ WITH_A_WORKFLOW = {
     "an illegal request": ([*OPEN, fire("paid")], "Append TurnEnded"),
     "a deadline ahead": ([*OPEN, ev.DeadlineSet("expire", 41)], "CallModel"),
     "a deadline passed": ([*OPEN, ev.DeadlineSet("expire", 40)], "Append MessageAccepted"),
-    "a deadline queued": ([*OPEN, fire("expire", visit=VISIT)], "Move expire"),
-    "its guard fails": ([*OPEN, fire("rush", visit=VISIT)], "Append DeadlineSet TurnEnded"),
+    "a deadline queued": ([*TIMED, fire("expire", visit=VISIT)], "Move expire"),
+    "its guard fails": ([*OPEN, ev.DeadlineSet("rush", 30), fire("rush", visit=VISIT)], "Append DeadlineSet TurnEnded"),
     "it has lapsed": ([*OPEN, fire("expire", visit=1)], "Append TurnEnded"),
     "its own turn": (EXPIRED, "Move expire"),
     "its turn cancelled": ([*EXPIRED, cancel], "End TurnCancelledError DeadlineSet"),

@@ -4,16 +4,18 @@ import inspect
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any, get_args
 
-from agent_fsm.core.chart import Chart
+from agent_fsm.core.chart import Edge
 from agent_fsm.core.errors import ChartError
 from agent_fsm.core.events import WhenBusy
 from agent_fsm.core.messages import is_storable_name
+from agent_fsm.core.workflow.exits import contest, passing
 from agent_fsm.core.workflow.parts import State, Transition
+from agent_fsm.core.workflow.search import Graph
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _SHOWN = 20
@@ -45,6 +47,13 @@ def parts(states: Sequence[State], transitions: Sequence[Transition], data: Any)
     if data is not None and not _is_model(data):
         yield f"The workflow's data must be a pydantic model class, not {data!r}."
         return
+    states = list(states)
+    for state in states:
+        children = state.states
+        if not (isinstance(children, list | tuple) and all(isinstance(c, State) for c in children)):
+            yield f"The state '{state.name}' needs a list of States as its states, such as [State('Child')]."
+            return
+        states += children
     fields = data.model_fields if data else {}
     for name in (name for name, field in fields.items() if field.is_required()):
         yield f"The data field '{name}' needs a default, as a conversation starts with none given."
@@ -55,7 +64,7 @@ def parts(states: Sequence[State], transitions: Sequence[Transition], data: Any)
     for state in states:
         if not state.name or not is_storable_name(state.name) or state.name == "*":
             yield f"{state.name!r} can't be the name of a state."
-        for fault in _state_faults(state):
+        for fault in _state_faults(state, fields):
             yield f"The state '{state.name}' {fault}."
     if states[0].final:
         yield f"The first state, '{states[0].name}', is where conversations start, so it can't be final."
@@ -64,7 +73,12 @@ def parts(states: Sequence[State], transitions: Sequence[Transition], data: Any)
             yield f"The transition '{transition.trigger}' {fault}."
 
 
-def _state_faults(state: State) -> Iterator[str]:
+def _state_faults(state: State, fields: Collection[str]) -> Iterator[str]:
+    for field in ("run", "prompt", "into", "final") if state.states else ():
+        if getattr(state, field):
+            yield f"has children, so it can't have {field}=. Give that to one of them"
+    if state.into is not None and not (isinstance(state.into, str) and state.into in fields):
+        yield f"has into={state.into!r}, but the workflow's data has no such field to write to"
     if state.run and state.converses:
         yield "runs code in place of a model, so it can't also have a model's settings"
     if state.when_busy not in (None, *get_args(WhenBusy)):
@@ -98,12 +112,12 @@ def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterato
         transition.source if isinstance(transition.source, list | tuple) else [transition.source]
     )
     if not sources or not all(
-        is_storable_name(name) for name in (transition.trigger, *sources, transition.target)
+        is_storable_name(name) for name in (transition.trigger, *sources, transition.target_name)
     ):
         yield "needs a name, the name of a state or a list of them as its source, and one name as its target"
         return
-    if transition.by not in (None, "model", "app", "auto", "failure"):
-        yield f"has by={transition.by!r}. Use 'model', 'app', 'auto' or 'failure'"
+    if transition.by not in (None, "model", "app", "user", "auto", "failure"):
+        yield f"has by={transition.by!r}. Use 'model', 'app', 'user', 'auto' or 'failure'"
     if "model" in transition.takers and not TOOL_NAME.fullmatch(transition.trigger):
         yield "is offered to the model as a tool, so its name must be 1 to 64 letters, digits, '_' or '-'"
     if transition.guard is not None and (
@@ -112,7 +126,11 @@ def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterato
         yield "needs a plain function of the data as its guard, not a string or an async function"
     seconds = transition.seconds
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
-        yield f"has after={transition.after!r}. Give a positive number of seconds or a timedelta"
+        yield f"has after={transition.after!r}. Give a positive number of seconds, a timedelta or a function"
+    if callable(transition.after) and (
+        not _takes_one(transition.after) or _is_async(transition.after)
+    ):
+        yield "needs a plain function of the data as its after, not an async function or one of other arguments"
     if transition.payload is None:
         return
     if transition.takers not in (("model",), ("app",)):
@@ -141,8 +159,11 @@ def names(
 ) -> Iterator[str]:
     """Names of states that don't exist."""
     for source, transition in arrows:
-        for name in (name for name in (source, transition.target) if name not in states):
+        for name in (name for name in (source, transition.target_name) if name not in states):
             yield f"The transition '{transition.trigger}' names the unknown state '{name}'.{suggestion(name, states)}"
+        target = states.get(transition.target_name)
+        if target and not target.states and not isinstance(transition.target, str):
+            yield f"'{transition.trigger}' leads to the History of '{target.name}', which has no children."
     for old, new in renamed.items():
         if old in states:
             yield f"The state '{old}' is renamed, but still exists."
@@ -151,31 +172,63 @@ def names(
 
 
 def shape(
-    chart: Chart, states: Mapping[str, State], exits_of: Mapping[str, Sequence[Transition]]
+    graph: Graph,
+    states: Mapping[str, State],
+    own: Mapping[str, Sequence[Transition]],
+    usable: Mapping[str, Mapping[Transition, Edge]],
 ) -> Iterator[str]:
-    """States that can't be reached or left, and transitions that can't be taken."""
-    reached = chart.paths([chart.initial])
+    """States that can't be reached or left, and transitions that can't be taken.
+
+    `own` has the transitions that name each state, and `usable` those that can be taken in each
+    innermost one.
+    """
+    chart, reached = graph.chart, graph.reachable()
+    used = {(edge.source, each) for exits in usable.values() for each, edge in exits.items()}
     for name, state in states.items():
-        exits = exits_of[name]
+        exits, path = own[name], chart.paths[name]
         if name not in reached:
             yield f"The state '{name}' is unreachable: no path leads to it from '{chart.initial}'."
         if state.final and exits:
             yield f"The state '{name}' is final, but the transition '{exits[0].trigger}' leaves it."
-        if (
-            not state.final
-            and len(states) > 1
-            and all(transition.target == name for transition in exits)
-        ):
-            yield f"The state '{name}' is a dead end. Give it a transition to another state, or final=True."
-        for transition in (
-            transition for transition in exits if state.run and transition.takers == ("model",)
-        ):
-            yield f"'{name}' runs code, so there is no model there to take '{transition.trigger}'. Give it by='auto'."
+        if len(usable) > 1 and name in usable and not _has_way_out(graph, name):
+            if not state.final:
+                yield f"The state '{name}' is a dead end. Give it a transition to another state, or final=True."
+            elif len(path) > 1:
+                yield f"'{name}' is a dead end, as it ends only '{path[-2]}'. Give that a by='auto' transition."
+        for transition in exits:
+            what = f"The transition '{transition.trigger}' from '{name}'"
+            if state.run and transition.takers == ("model",):
+                yield f"{what} can't be taken: that runs code, so there is no model there. Give it by='auto'."
+            elif outer := next((each for each in path[:-1] if transition in own[each]), None):
+                yield f"{what} also has the source '{outer}', which includes that state. List only one."
+            elif (name, transition) not in used:
+                yield f"{what} can never be taken: {_why_unused(state, transition)}."
+            elif callable(transition.after) and _shares_its_trigger(transition, exits):
+                yield f"{what} has a function as its after, so another deadline there needs another trigger."
         for hidden, cause in _shadowed(state, exits):
             yield (
-                f"The transition '{hidden.trigger}' from '{name}' to '{hidden.target}' is shadowed: "
-                f"'{cause.trigger}' to '{cause.target}' has no guard and is always taken first."
+                f"The transition '{hidden.trigger}' from '{name}' to '{hidden.target_name}' is shadowed: "
+                f"'{cause.trigger}' to '{cause.target_name}' has no guard and is always taken first."
             )
+
+
+def _has_way_out(graph: Graph, state: str) -> bool:
+    path = graph.chart.paths[state]
+    return any(
+        edge.target not in path or graph.chart.landing(edge, state) != state
+        for edge in graph.edges[state]
+    )
+
+
+def _why_unused(parent: State, transition: Transition) -> str:
+    if transition.takers == ("auto",) and not (parent.can_finish or transition.guard):
+        return "it waits for a final child, and there is none. Add one, or give it a guard"
+    return "in each state inside, another is always taken first or there is no model to take it"
+
+
+def _shares_its_trigger(transition: Transition, exits: Sequence[Transition]) -> bool:
+    namesakes = (each for each in exits if each.trigger == transition.trigger)
+    return any(each.after not in (None, transition.after) for each in namesakes)
 
 
 def _shadowed(state: State, exits: Sequence[Transition]) -> Iterator[tuple[Transition, Transition]]:
@@ -183,28 +236,19 @@ def _shadowed(state: State, exits: Sequence[Transition]) -> Iterator[tuple[Trans
     ahead: dict[tuple[str, str], Transition] = {}
     timed = [transition for transition in exits if transition.seconds and not transition.guard]
     soonest = min(timed, key=lambda transition: transition.seconds or 0, default=None)
-    passing = None
-    if not (state.run or state.converses):
-        passing = next(
-            (
-                transition
-                for transition in exits
-                if transition.takers == ("auto",) and not transition.guard
-            ),
-            None,
-        )
+    at_once = passing(state, exits)
+    automatic = (each for each in exits if each.takers == ("auto",) and not each.guard)
+    on_answer = None if state.states else next(automatic, None)
     for transition in exits:
         causes = []
         for taker in transition.takers:
-            key = (taker, "" if taker in ("auto", "failure") else transition.trigger)
+            key = contest(taker, transition)
             cause = ahead.get(key)
             if taker == "deadline":
-                cause = (
-                    soonest
-                    if soonest and soonest is not transition and _later(transition, soonest, exits)
-                    else None
-                )
-            causes.append(cause or (passing if taker not in ("auto", "failure") else None))
+                cause = soonest if soonest and _later(transition, soonest, exits) else None
+            elif taker == "user":
+                cause = cause or on_answer
+            causes.append(cause or (at_once if taker not in ("auto", "failure") else None))
             if not transition.guard:
                 ahead.setdefault(key, transition)
         if all(causes) and causes[0]:

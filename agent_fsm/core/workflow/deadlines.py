@@ -1,11 +1,16 @@
 """What happens when a state's deadline passes.
 
-Theory of operation: a deadline is set when its state is entered, and a timer watches it. When it
-passes it joins the queue as a request for its move, so it keeps its order among other inputs. It
-then ends in one of three ways: the move is made; the state was left first, so it lapses; or its
-guard does not hold, so the state's next deadline takes its place. If its request ends in any other
-way, as by a cancel, `decisions.keep_deadline` sets it again.
+Theory of operation: a deadline joins the schedule when its state is entered, and a timer watches
+the soonest. When that passes it joins the queue as a request for its move, so it keeps its order
+among other inputs. It then ends in one of three ways: the move is made; another move came first,
+so it lapses; or its guard does not hold, so the next deadline takes its place. If its request ends
+in any other way, as by a cancel, `decisions.keep_deadline` sets it again.
+
+Every move sets the schedule anew, with the deadlines of the parents that it did not leave at their
+old times. So a parent's deadline whose request has lapsed is queued again at once.
 """
+
+from collections.abc import Sequence
 
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
@@ -13,13 +18,11 @@ from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, IllegalTransitionError, TurnCancelledError
 from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.core.workflow import schedule
 from agent_fsm.core.workflow.data import read
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import Transition
-from agent_fsm.core.workflow.position import Position, first_deadline
-
-_SLACK = 0.01
-"""Seconds by which the time stamped on a state's entry may differ from its deadline's base."""
+from agent_fsm.core.workflow.position import Position
 
 
 def check(batch: Batch, workflow: Workflow | None) -> None:
@@ -38,7 +41,7 @@ def queue_if_passed(conversation: Conversation, workflow: Workflow, now: float) 
     if visit is None or visit.deadline is None or visit.deadline.at > now:
         return []
     position, deadline = Position(workflow, conversation), visit.deadline
-    if workflow.data and any(transition.guard for transition in position.exits("deadline")):
+    if workflow.data and any(each.guard or not each.seconds for each in position.exits("deadline")):
         read(workflow.data, conversation.data)
     message = ev.MessageAccepted(
         message_id=f"deadline-{deadline.seq}-{round(deadline.time * 1000)}",
@@ -59,7 +62,7 @@ def _end_pause(conversation: Conversation, workflow: Workflow, now: float) -> li
                 transition_for(position, trigger, now)
             except AgentError as error:
                 dropped = decisions.outcome(id, TurnCancelledError(str(error)))
-                return [dropped, *next_after(position, trigger, now, id)]
+                return [dropped, *drop_first(position, now, id)]
             return decisions.deny_pending(
                 conversation, "The deadline passed before anyone decided."
             )
@@ -67,39 +70,27 @@ def _end_pause(conversation: Conversation, workflow: Workflow, now: float) -> li
 
 
 def transition_for(position: Position, trigger: str, now: float) -> Transition:
-    """The transition that a deadline takes: its own, or another that falls due at the same moment.
-
-    If a deploy has renamed its trigger, that is whichever is overdue.
-    """
-    length = _length(position, trigger, now)
-    is_renamed = all(each.trigger != trigger for each in position.exits("deadline"))
-    for transition in position.exits("deadline"):
-        seconds = transition.seconds or 0
-        is_own = is_renamed or transition.trigger == trigger
-        if (seconds == length or (is_own and seconds < length)) and position.holds(transition):
-            return transition
+    """The first legal transition among those whose deadlines have passed."""
+    for deadline in _schedule(position):
+        if deadline.at > now:
+            break
+        for each in schedule.transitions_for(position.workflow, position.state.name, deadline, now):
+            is_called_off = not each.seconds and schedule.due(each, now, position.data) is None
+            if not is_called_off and position.holds(each):
+                return each
     raise IllegalTransitionError(
         f"The deadline '{trigger}' passed in the state '{position.state.name}', "
         "but its move was not legal."
     )
 
 
-def next_after(position: Position, trigger: str, now: float, message_id: str) -> list[ev.Event]:
-    """Set the deadline that follows one whose move was not legal, if the state has another."""
-    workflow, state = position.workflow, position.state.name
-    return first_deadline(
-        workflow, state, _entered(position), message_id, _length(position, trigger, now)
-    )
+def drop_first(position: Position, now: float, message_id: str) -> list[ev.Event]:
+    """Give up a deadline whose move was not legal, and set the next, if there is one."""
+    deadlines = _schedule(position)
+    was_put_off = bool(deadlines) and deadlines[0].at > now
+    return schedule.announce(deadlines if was_put_off else deadlines[1:], message_id)
 
 
-def _length(position: Position, trigger: str, now: float) -> float:
-    """The `after` of the deadline that has passed, as the workflow now has it."""
-    elapsed = now - _entered(position) + _SLACK
-    lengths = [each.seconds or 0 for each in position.exits("deadline") if each.trigger == trigger]
-    passed = [seconds for seconds in lengths if seconds <= elapsed]
-    return max(passed) if passed else min(lengths, default=elapsed)
-
-
-def _entered(position: Position) -> float:
+def _schedule(position: Position) -> Sequence[ev.Deadline]:
     assert position.conversation.visit, "only a visit has deadlines"
-    return position.conversation.visit.entry.time
+    return schedule.current(position.workflow, position.conversation.visit)

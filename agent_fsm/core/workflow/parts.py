@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from agent_fsm.core.errors import CallbackError
 from agent_fsm.core.events import WhenBusy
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+
+
+class GuardError(CallbackError):
+    """A guard or an `after` function failed. The core can't log, so whoever acts on this logs its cause."""
 
 
 class Wrapper:
@@ -33,6 +38,8 @@ class State:
 
     name: str
     _: KW_ONLY
+    states: Sequence["State"] = ()
+    """Its children, throughout which its settings and transitions apply. The first is the initial one."""
     instructions: str | Callable[[Any], Any] | None = None
     """Added to the agent's instructions."""
     tools: Sequence[Any] = ()
@@ -44,12 +51,17 @@ class State:
     model: Any = None
     output_type: Any = None
     """The type of answers here. Code in this or a later state finds the answer at `context.output`."""
+    into: str | None = None
+    """The field of the data that each answer here is written to, before any guard is read."""
+    memory: Any = None
+    """What of the history the model is shown here, in place of the agent's policy."""
     agent: Any = None
     """Another Agent that takes over here, with its model, instructions, tools and output type."""
     when_busy: WhenBusy | None = None
     on_enter: Callable[[Any], Any] | None = None
     on_exit: Callable[[Any], Any] | None = None
     final: bool = False
+    """The workflow ends here or, in a parent, that parent's automatic transitions are tried."""
 
     @property
     def actions(self) -> list[Callable[[Any], Any]]:
@@ -57,10 +69,24 @@ class State:
 
     @cached_property
     def converses(self) -> bool:
-        """Whether the state gives the model anything to do."""
-        return any(
-            (self.instructions, self.tools, self.prompt, self.model, self.output_type, self.agent)
-        )
+        """Whether the state itself gives the model anything to do."""
+        settings = self.model, self.output_type, self.into, self.memory, self.agent
+        return any((self.instructions, self.tools, self.prompt, *settings))
+
+    @cached_property
+    def can_finish(self) -> bool:
+        return any(child.final for child in self.states)
+
+
+@dataclass(frozen=True)
+class History:
+    """A transition's target: the child in which a parent was last left, or else its initial one.
+
+    With `deep`, it is the innermost state in which the parent was left.
+    """
+
+    parent: str
+    deep: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,14 +95,14 @@ class Transition:
 
     trigger: str
     source: str | Sequence[str]
-    target: str
+    target: str | History
     _: KW_ONLY
-    by: Literal["model", "app", "auto", "failure"] | None = None
+    by: Literal["model", "app", "user", "auto", "failure"] | None = None
     """Who takes it. The default is the model or, with `after`, the deadline alone."""
     guard: Callable[[Any], object] | None = None
     """A plain function of the workflow's data. The move is legal only while it holds."""
-    after: float | timedelta | None = None
-    """Take it this many seconds after the source state was entered."""
+    after: float | timedelta | Callable[[Any], float | timedelta | datetime | None] | None = None
+    """Take it this many seconds after the source state was entered, or when a function of the data says."""
     payload: "type[BaseModel] | None" = None
     """What the model or the application must supply. Its fields are written to the data."""
     description: str = ""
@@ -88,13 +114,21 @@ class Transition:
         name: str = getattr(self.guard, "__name__", "")
         return name if name.isidentifier() else ""
 
+    @property
+    def target_name(self) -> str:
+        """The state that the target names. For a History, that is the parent."""
+        return self.target.parent if isinstance(self.target, History) else self.target
+
     @cached_property
     def seconds(self) -> float | None:
+        """The length of its deadline, if that is fixed."""
+        if callable(self.after):
+            return None
         return self.after.total_seconds() if isinstance(self.after, timedelta) else self.after
 
     @cached_property
     def takers(self) -> tuple[str, ...]:
-        """Which of "model", "app", "auto", "failure" and "deadline" may take it."""
+        """Which of "model", "app", "user", "auto", "failure" and "deadline" may take it."""
         if self.after is None:
             return (self.by or "model",)
         return ("deadline",) if self.by in (None, "auto") else (str(self.by), "deadline")

@@ -1,39 +1,50 @@
 """Where a conversation stands in its workflow: which moves are legal, and the events that make one."""
 
 import inspect
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from pydantic_core import ValidationError
 
 from agent_fsm.core import events as ev
+from agent_fsm.core import patches
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
-    CallbackError,
     Failure,
     IllegalTransitionError,
     InputError,
     LimitError,
     WorkflowFinishedError,
 )
-from agent_fsm.core.turn import Turn
+from agent_fsm.core.visit import PendingAction, Trail, Visit
+from agent_fsm.core.workflow import schedule
 from agent_fsm.core.workflow.checks import suggestion
 from agent_fsm.core.workflow.data import Draft, describe, read
 from agent_fsm.core.workflow.definition import Workflow
-from agent_fsm.core.workflow.parts import Transition
-
-
-class GuardError(CallbackError):
-    """A guard raised. The core can't log, so whoever acts on this error logs its cause."""
+from agent_fsm.core.workflow.parts import GuardError, Transition
 
 
 class Position:
-    """A conversation in its workflow, at one moment. Guards run here, and no other user code."""
+    """A conversation in its workflow, at one moment. Guards and `after` functions run here, and no other user code."""
 
     def __init__(self, workflow: Workflow, conversation: Conversation) -> None:
         self.workflow = workflow
         self.conversation = conversation
         self.state = workflow.state(conversation.workflow_state or workflow.chart.initial)
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return self.workflow.chart.paths[self.state.name]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state.name in self.workflow.endings
+
+    @property
+    def when_busy(self) -> ev.WhenBusy | None:
+        states = reversed(self.workflow.paths[self.state.name])
+        return next((state.when_busy for state in states if state.when_busy), None)
 
     @cached_property
     def data(self) -> Any:
@@ -54,8 +65,15 @@ class Position:
             kind = type(error).__name__  # Its text may hold secrets.
             raise GuardError(f"The guard of '{transition.trigger}' raised {kind}.") from error
 
-    def exits(self, taker: str) -> list[Transition]:
-        return [each for each in self.workflow.exits[self.state.name] if taker in each.takers]
+    def exits(self, taker: str) -> Sequence[Transition]:
+        return self.workflow.exits[self.state.name].get(taker, ())
+
+    def first(self, taker: str) -> Transition | None:
+        """The first transition whose guard holds, whatever its trigger."""
+        for transition in self.exits(taker):
+            if self.holds(transition):
+                return transition
+        return None
 
     def legal(self, taker: str) -> list[Transition]:
         """For each trigger, the first of its transitions whose guard holds."""
@@ -77,7 +95,8 @@ class Position:
         )
 
     def _why_not(self, trigger: str, taker: str) -> str:
-        named = [each for each in self.workflow.exits[self.state.name] if each.trigger == trigger]
+        exits = self.workflow.exits[self.state.name].values()
+        named = [each for taken in exits for each in taken if each.trigger == trigger]
         guarded = next((each for each in named if taker in each.takers), None)
         if guarded:
             name = f" {guarded.guard_name}" if guarded.guard_name else ""
@@ -95,51 +114,112 @@ class Position:
 
     def start(self, now: float, message_id: str) -> list[ev.Event]:
         """The events that enter the first state."""
-        model, name = self.workflow.data, self.state.name
-        started = ev.WorkflowStarted(
-            name, Draft(model, {}).dump() if model else {}, message_id=message_id
+        model, path = self.workflow.data, self.path
+        data = Draft(model, {}).dump() if model else {}
+        started = ev.WorkflowStarted(path[-1], data, path[:-1] or None, message_id=message_id)
+        return [started, *schedule.announce(self._deadlines(path, now, data), message_id)]
+
+    def rename(self, visit: Visit, now: float, message_id: str) -> list[ev.Event]:
+        """The events that bring a stored conversation up to a new name for its state, or new parents."""
+        workflow, name, parents = self.workflow, self.state.name, self.path[:-1]
+        if visit.parents == parents:
+            return [ev.StateRenamed(name, message_id=message_id)]
+        last_names = {workflow.renamed.get(each, each): each for each in visit.parents}
+        renamed = ev.StateRenamed(
+            name, {parent: last_names.get(parent) for parent in parents}, message_id=message_id
         )
-        return [started, *first_deadline(self.workflow, name, now, message_id)]
+        deadlines = schedule.regrouped(workflow, visit, now, self.conversation.data)
+        return [renamed, *schedule.announce(deadlines, message_id)]
 
     def move(
         self, transition: Transition, now: float, payload: Any = None, error: Failure | None = None
     ) -> list[ev.Event]:
         """The events that take a transition: the payload's write, the move and the next deadline."""
-        workflow, turn, source = self.workflow, self.conversation.turn, self.state.name
-        assert turn, "the workflow moves only in a turn"
-        edge, limit = (source, transition.trigger), workflow.max_laps
-        if limit is not None and turn.laps.get(edge, 0) >= limit:
+        workflow, chart, source = self.workflow, self.workflow.chart, self.state.name
+        turn, visit, data = self.conversation.turn, self.conversation.visit, self.conversation.data
+        assert turn and visit, "the workflow moves only in a turn, once it has started"
+        lap, limit = (source, transition.trigger), workflow.max_laps
+        if limit is not None and turn.laps.get(lap, 0) >= limit:
             raise LimitError(
-                f"The workflow is going round in circles: {_cycle(turn, edge)}, "
+                f"The workflow is going round in circles: {_cycle(visit.trail, lap)}, "
                 f"{limit} times (max_laps)."
             )
         events: list[ev.Event] = []
+        if visit.parents != workflow.parents[source]:  # A deploy came in the middle of a step.
+            events = self.rename(visit, now, turn.id)
+            visit = visit.copy()
+            visit.schedule = next((e for e in events if type(e) is ev.DeadlineSet), None)
         if workflow.data and payload is not None:
-            draft = Draft(workflow.data, self.conversation.data)
+            draft = Draft(workflow.data, data)
             draft.take(payload)
-            events += draft.changes(self.conversation.data, turn.id)
-        target = workflow.chart.fire(
+            events += draft.changes(data, turn.id)
+
+        target = chart.fire(
             source, transition.trigger, lambda index: workflow.transitions[index] is transition
         )
+        left: tuple[str, ...] = ()
+        entered: tuple[str, ...] = (target,)
+        if chart.children:
+            edge = workflow.edge(source, transition)
+            target = chart.landing(edge, self._last_in(target, visit) if edge.history else None)
+            left, entered = chart.crossing(source, edge, target)
         events.append(
             ev.StateChanged(
-                source, transition.trigger, target, error, "workflow", message_id=turn.id
+                source,
+                transition.trigger,
+                target,
+                error,
+                "workflow",
+                left[1:] or None,
+                entered[:-1] or None,
+                message_id=turn.id,
             )
         )
-        return events + first_deadline(workflow, target, now, turn.id)
+        if not (workflow.timed or visit.schedule):
+            return events
+        for event in events:
+            if type(event) is ev.DataChanged:
+                data = patches.apply(data, event.patch)
+        kept = chart.paths[target][: -len(entered)]
+        running = [each for each in schedule.current(workflow, visit) if each.parent in kept]
+        return events + schedule.announce([*self._deadlines(entered, now, data), *running], turn.id)
 
+    def _last_in(self, parent: str, visit: Visit) -> str | None:
+        """The innermost state in which a parent was last left, or is being left now."""
+        if parent in self.path:
+            return self.state.name
+        chart, trail = self.workflow.chart, visit.trail
+        while trail:
+            state = self.workflow.find(trail.move.source)
+            if state and parent in chart.paths[state.name]:
+                return chart.innermost(state.name)
+            trail = trail.earlier
+        return None
 
-def first_deadline(
-    workflow: Workflow, state: str, entered: float, message_id: str | None, beyond: float = 0
-) -> list[ev.Event]:
-    """Set the soonest of a state's deadlines that is more than `beyond` seconds from its entry."""
-    timed = [each for each in workflow.exits[state] if (each.seconds or 0) > beyond]
-    if not timed:
-        return []
-    soonest = min(timed, key=lambda transition: transition.seconds or 0)
-    return [
-        ev.DeadlineSet(soonest.trigger, entered + (soonest.seconds or 0), message_id=message_id)
-    ]
+    def _deadlines(
+        self, entered: Sequence[str], now: float, data: dict[str, Any]
+    ) -> Iterator[ev.Deadline]:
+        """The deadlines that entering some states sets, from the inside out."""
+        for name in reversed(entered):
+            state = self.workflow.states[name]
+            yield from schedule.of(self.workflow, state, now, None if state.on_enter else data)
+
+    def reschedule(self, finished: PendingAction, message_id: str) -> list[ev.Event]:
+        """An exit or entry action has succeeded, so read the `after` functions that may depend on it."""
+        workflow, visit = self.workflow, self.conversation.visit
+        assert visit, "actions run only in a workflow"
+        entered = {*(visit.entry.entered or ()), self.state.name, finished.parent}
+        before = schedule.current(workflow, visit)
+        deadlines: list[ev.Deadline] = []
+        for state in reversed(workflow.paths[self.state.name]):
+            parent = state.name if state.states else None
+            own = [each for each in before if each.parent == parent]
+            if state.name in entered and not (state.on_enter and visit.action("on_enter", parent)):
+                read_now = schedule.of(workflow, state, visit.entry.time, self.conversation.data)
+                own = [each for each in own if each.seconds]
+                own += [each for each in read_now if not each.seconds]
+            deadlines += own
+        return [] if set(deadlines) == set(before) else schedule.announce(deadlines, message_id)
 
 
 def parse_payload(transition: Transition, text: str | bytes) -> Any:
@@ -153,10 +233,9 @@ def parse_payload(transition: Transition, text: str | bytes) -> Any:
         ) from error
 
 
-def _cycle(turn: Turn, edge: tuple[str, str]) -> str:
+def _cycle(trail: Trail | None, edge: tuple[str, str]) -> str:
     """The moves since an edge was last taken."""
     hops = []
-    trail = turn.trail
     while trail:
         move = trail.move
         hops.append(f" --{move.trigger}--> {move.target}")

@@ -2,25 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal
 
-from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.workflow.checks import suggestion
 from agent_fsm.core.workflow.parts import State, Wrapper
+from agent_fsm.core.workflow.search import Graph, Hop
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """Made by `only_after` or `never_after`."""
+    """Made by `only_after`, `never_after` or `only_between`."""
 
     subject: str
-    kind: Literal["only after", "never after"]
+    kind: Literal["only after", "never after", "only between"]
     state: str
+    until: str | None = None
 
     def __str__(self) -> str:
-        return f"'{self.subject}' {self.kind} '{self.state}'"
+        until = "" if self.until is None else f" and '{self.until}'"
+        return f"'{self.subject}' {self.kind} '{self.state}'{until}"
 
 
 def only_after(subject: Any, state: str) -> Rule:
@@ -33,38 +36,62 @@ def never_after(subject: Any, state: str) -> Rule:
     return Rule(getattr(subject, "__name__", subject), "never after", state)
 
 
+def only_between(subject: Any, state: str, until: str) -> Rule:
+    """A tool, trigger or state is within reach only from each entry to `state` to the next entry to `until`."""
+    return Rule(getattr(subject, "__name__", subject), "only between", state, until)
+
+
+class _Verdict(Enum):
+    """What a path so far means for a rule's subject."""
+
+    ALLOWED = auto()
+    FORBIDDEN = auto()
+    BROKEN = auto()
+
+
+@dataclass(slots=True)
+class _Reach:
+    """Where a subject is within reach: on entering some states, while in some, and on leaving some."""
+
+    entering: set[str] = field(default_factory=set)
+    within: set[str] = field(default_factory=set)
+    leaving: set[str] = field(default_factory=set)
+
+
 def prove(
-    chart: Chart,
+    graph: Graph,
     rules: Sequence[Rule],
     states: Mapping[str, State],
     tools: Mapping[str, Iterable[object]],
 ) -> Iterator[str]:
-    """Yield, for each rule that does not hold, a shortest path that breaks it."""
+    """Yield, for each rule that does not hold, a path that breaks it."""
     if not rules:
         return
-    # For each subject, the states in which it is within reach, and those whose `on_exit` reaches it.
-    # An `on_exit` runs after the move, so the next state has been entered by then.
-    places: dict[str, set[str]] = defaultdict(set)
-    exit_places: dict[str, set[str]] = defaultdict(set)
+    reach: dict[str, _Reach] = defaultdict(_Reach)
     for name, state in states.items():
-        for subject in (name, *chart.triggers(name), *_names([*state.actions, *tools[name]])):
-            places[subject].add(name)
+        for subject in (name, *_names([state.on_enter])):
+            reach[subject].entering.add(name)
         for subject in _names([state.on_exit]):
-            exit_places[subject].add(name)
+            reach[subject].leaving.add(name)
+    for name, edges in graph.edges.items():
+        code = _names([states[name].run, *tools[name]])
+        for subject in (*graph.chart.paths[name], *(edge.trigger for edge in edges), *code):
+            reach[subject].within.add(name)
     for rule in rules:
-        if rule.state not in states:
-            hint = suggestion(rule.state, states)
-            yield f"The rule {rule} names the unknown state '{rule.state}'.{hint}"
-            continue
-        if rule.subject not in places:
+        named = [rule.state, rule.until] if rule.kind == "only between" else [rule.state]
+        if unknown := [str(name) for name in named if name not in states]:
+            hint = suggestion(unknown[0], states)
+            yield f"The rule {rule} names the unknown state '{unknown[0]}'.{hint}"
+        elif rule.state == rule.until:
+            yield f"The rule {rule} needs another state as its end."
+        elif rule.subject not in reach:
             yield (
                 f"The rule {rule} is about '{rule.subject}', which is not a state, a trigger, or a "
-                f"tool or action that a state lists.{suggestion(rule.subject, places)}"
+                f"tool or action that a state lists.{suggestion(rule.subject, reach)}"
             )
-            continue
-        path = _counterexample(chart, rule, places[rule.subject], exit_places[rule.subject])
-        if path is not None:
-            route = chart.initial + "".join(f" --{edge.trigger}--> {edge.target}" for edge in path)
+        elif (path := _counterexample(graph, rule, reach[rule.subject])) is not None:
+            hops = "".join(f" --{hop.edge.trigger}--> {hop.target}" for hop in path)
+            route = graph.chart.initial + hops
             yield f"The rule {rule} is broken by the path: {route}, where '{rule.subject}' is within reach."
 
 
@@ -79,26 +106,29 @@ def _names(code: Iterable[object]) -> list[str]:
     return [item.__name__ for item in found if hasattr(item, "__name__")]
 
 
-def _counterexample(
-    chart: Chart, rule: Rule, places: set[str], exit_places: set[str]
-) -> list[Edge] | None:
-    if rule.kind == "only after":
-        return _path_to_any(chart.paths([chart.initial], avoiding=rule.state), places)
-    from_start = chart.paths([chart.initial])
-    for edge in chart.edges:
-        if edge.target == rule.state and edge.source in exit_places:
-            return [*_path(from_start, edge.source), edge]
-    onward = _path_to_any(chart.paths([rule.state]), places)
-    return None if onward is None else _path(from_start, rule.state) + onward
+def _counterexample(graph: Graph, rule: Rule, reach: _Reach) -> list[Hop] | None:
+    chart = graph.chart
+    allows, forbids = (None, rule.state) if rule.kind == "never after" else (rule.state, rule.until)
 
+    def enter(verdict: object, entered: Sequence[str]) -> object:
+        for name in entered:
+            if name in (allows, forbids):
+                verdict = _Verdict.ALLOWED if name == allows else _Verdict.FORBIDDEN
+            if verdict is _Verdict.FORBIDDEN and name in reach.entering:
+                return _Verdict.BROKEN
+        if verdict is _Verdict.FORBIDDEN and entered[-1] in reach.within:
+            return _Verdict.BROKEN
+        return verdict
 
-def _path_to_any(reached: Mapping[str, Edge | None], places: set[str]) -> list[Edge] | None:
-    return next((_path(reached, state) for state in reached if state in places), None)
+    def move(before: object, hop: Hop) -> object:
+        if before is _Verdict.BROKEN:
+            return None
+        left, entered = chart.crossing(*hop)
+        after = enter(before, entered)
+        # An `on_exit` runs once the move is made, but before the next state's own actions.
+        if _Verdict.FORBIDDEN in (before, after) and not reach.leaving.isdisjoint(left):
+            return _Verdict.BROKEN
+        return None if after is _Verdict.ALLOWED and forbids is None else after
 
-
-def _path(reached: Mapping[str, Edge | None], state: str) -> list[Edge]:
-    edges = []
-    while edge := reached[state]:
-        edges.append(edge)
-        state = edge.source
-    return edges[::-1]
+    at_first = _Verdict.ALLOWED if allows is None else _Verdict.FORBIDDEN
+    return graph.find_path(enter(at_first, chart.paths[chart.initial]), move, _Verdict.BROKEN)

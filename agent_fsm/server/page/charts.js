@@ -19,12 +19,13 @@ function load(name, chart) {
   const edges = chart.edges.map((_, index) => {
     const group = svg.querySelector(`#edge-${index}`);
     const label = [...group.querySelectorAll("text:not([font-style])")].at(-1);
-    return { group, label, words: label.textContent.replace(COUNT, "") };
+    const stem = svg.querySelector(`#stem-${index}`);
+    return { group, stem, label, words: label.textContent.replace(COUNT, "") };
   });
   svg.querySelectorAll("[id]").forEach((element) => element.removeAttribute("id"));
   $(`#${name} div`).replaceChildren(svg);
   // The browser's font is not the one that the server measured, so labels are placed again.
-  for (const node of states) {
+  for (const node of states.filter((node) => node.matches(".node"))) {
     const { x, width } = node.firstElementChild.getBBox();
     node.querySelectorAll("text").forEach((line) => line.setAttribute("x", x + width / 2));
   }
@@ -43,19 +44,22 @@ function drawChart(name, chart) {
   $(`#${name}`).hidden = !chart;
   if (!chart) return;
   if (pictures[name]?.source !== chart.svg) pictures[name] = load(name, chart);
-  const visited = new Set(chart.edges.filter((edge) => edge.count).flatMap((edge) => [edge.source, edge.target]));
+  const visited = new Set(chart.visited);
   pictures[name].states.forEach((node, index) => {
     const state = chart.states[index];
-    node.setAttribute("class", `node ${state === chart.current ? "current" : visited.has(state) ? "visited" : ""}`);
+    const look = chart.within.includes(state) ? "current" : visited.has(state) ? "visited" : "";
+    node.setAttribute("class", `${chart.parents.includes(state) ? "cluster" : "node"} ${look}`);
   });
-  pictures[name].edges.forEach(({ group, label, words }, index) => {
+  pictures[name].edges.forEach(({ group, stem, label, words }, index) => {
     const { count } = chart.edges[index];
     group.setAttribute("class", `edge ${count ? "taken" : ""} ${index === chart.last ? "last" : ""}`);
+    stem?.setAttribute("class", group.getAttribute("class"));
     label.textContent = count ? `${words} ×${count}` : words;
   });
-  $(`#${name}`).dataset.state = $(`#${name} h2 b`).textContent = chart.current;
+  $(`#${name}`).dataset.state = chart.current;
+  $(`#${name} h2 b`).textContent = chart.within.join(" › ");
   $(`#${name} div`).ariaLabel =
-    `The ${name} chart, at ${chart.current}. Visited: ${[...visited].join(", ") || "none"}.`;
+    `The ${name} chart, at ${chart.within.join(", ")}. Visited: ${[...visited].join(", ") || "none"}.`;
 }
 
 export function drawCharts(view) {
