@@ -27,8 +27,8 @@ from agent_fsm.core.events import Approval, Event, ProgressDelta, ReasoningDelta
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
 from agent_fsm.core.workflow.definition import Workflow
-from agent_fsm.core.workflow.parts import State, Transition
-from agent_fsm.core.workflow.rules import never_after, only_after
+from agent_fsm.core.workflow.parts import History, State, Transition
+from agent_fsm.core.workflow.rules import never_after, only_after, only_between
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.chat import OpenAIChat
 from agent_fsm.models.responses import OpenAIResponses
@@ -58,6 +58,7 @@ __all__ = [
     "Deny",
     "Event",
     "File",
+    "History",
     "Hooks",
     "IllegalTransitionError",
     "Image",
@@ -100,5 +101,6 @@ __all__ = [
     "goal",
     "never_after",
     "only_after",
+    "only_between",
     "tool",
 ]

@@ -80,14 +80,26 @@ class Diagram:
         self._outermost = [state for state in chart.states if len(chart.paths[state]) == 1]
         self._histories: dict[str, dict[str, str]] = {}
         """For each parent, the nodes that its history edges point to, with their labels."""
-        for edge in chart.edges:
+        self._edges_in: dict[str | None, list[int]] = {}
+        """The edges by the innermost parent that they don't leave."""
+        self._bends: set[int] = set()
+        """The edges that leave a parent and enter it again.
+
+        Neither tool can draw such an edge in one piece, so it turns at a node just outside the box.
+        """
+        for index, edge in enumerate(chart.edges):
+            outer, inner = sorted([chart.paths[edge.source], chart.paths[edge.target]], key=len)
+            if outer[-1] in chart.children and outer[-1] in inner:
+                self._bends.add(index)
+            around = next((name for name in reversed(outer[:-1]) if name in inner), None)
+            self._edges_in.setdefault(around, []).append(index)
             if edge.history:
                 self._histories.setdefault(edge.target, {})[self._head(edge)] = "H*" if edge.history == "deep" else "H"
 
     @property
     def mermaid(self) -> str:
         """Mermaid source. It is a flowchart, since Mermaid's state diagrams can't style an edge."""
-        lines = ["start((#160;)) --> s0", *self._mermaid_states(self._outermost)]
+        lines = ["start((#160;)) --> s0", *self._mermaid_states(None)]
         dots = ["start", *(f"{self._nodes[parent]}_start" for parent in self.chart.children)]
         links = len(dots)
         styles = [f"style {dot} fill:{_LOOKS['plain'].line},stroke:none,font-size:1px" for dot in dots]
@@ -99,10 +111,10 @@ class Diagram:
                 styles.append(f"style {node} fill:{look.fill},stroke:{look.line},color:{look.text}")
         for index, edge in enumerate(self.chart.edges):
             kind, tail, first = self._edge_kind(index), self._nodes[edge.source], links
-            label = _mermaid_label(self._caption(index) + _lines(edge.note))
-            if self._turns_back(edge):
-                lines.append(f"{tail} {'-.-' if kind == 'untaken' else '---'} bend{index}({label})")
-                styles.append(f"style bend{index} fill:none,stroke:none")
+            label = self._mermaid_caption(index)
+            if index in self._bends:
+                lines.append(f"{tail} {'-.-' if kind == 'untaken' else '---'} bend{index}")
+                styles.append(f"style bend{index} fill:none,stroke:{_LOOKS[kind].line},stroke-dasharray:2")
                 tail, label, links = f"bend{index}", "", links + 1
             lines.append(f"{tail} {'-.->' if kind == 'untaken' else '-->'}{label and f'|{label}|'} {self._head(edge)}")
             links += 1
@@ -117,12 +129,11 @@ class Diagram:
         lines = [
             # An opaque background keeps the labels readable on a dark page.
             'graph [id="chart", bgcolor="#ffffff", pad=0.3, nodesep=0.45, ranksep=0.4]',
-            *(["graph [compound=true, newrank=true]"] if self.chart.children else []),
+            *(["graph [compound=true]"] if self.chart.children else []),
             f'node [shape=box, style="rounded,filled", margin="0.22,0.12", fontname="{_FONT}", fontsize=14]',
             f'edge [arrowsize=0.75, fontname="{_FONT}", fontsize=11]',
             *self._dot_start("start", self._outermost[0]),
-            *self._dot_states(self._outermost),
-            *(line for index, edge in enumerate(self.chart.edges) for line in self._dot_edge(index, edge)),
+            *self._dot_states(None),
         ]
         return "digraph {\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 
@@ -192,19 +203,20 @@ class Diagram:
     def _head(self, edge: Edge) -> str:
         return self._nodes[edge.target] + (f"_{edge.history}" if edge.history else "")
 
-    def _turns_back(self, edge: Edge) -> bool:
-        """Whether an edge leaves a parent and enters it again. Neither tool can draw that in one piece."""
-        paths = self.chart.paths
-        outer = min(edge.source, edge.target, key=lambda state: len(paths[state]))
-        return outer in self.chart.children and outer in paths[edge.source] and outer in paths[edge.target]
+    def _bends_in(self, parent: str | None) -> list[int]:
+        return [index for index in self._edges_in.get(parent, ()) if index in self._bends]
 
-    def _mermaid_states(self, states: list[str]) -> Iterator[str]:
-        for state in states:
+    def _mermaid_caption(self, index: int) -> str:
+        return _mermaid_label(self._caption(index) + _lines(self.chart.edges[index].note))
+
+    def _mermaid_states(self, parent: str | None) -> Iterator[str]:
+        yield from (f"bend{index}[{self._mermaid_caption(index)}]" for index in self._bends_in(parent))
+        for state in self.chart.children[parent] if parent else self._outermost:
             node, label = self._nodes[state], _mermaid_label(_lines(state))
             if children := self.chart.children.get(state):
                 inside = [
                     "direction TB",
-                    *self._mermaid_states(children),
+                    *self._mermaid_states(state),
                     *(f"{name}(({_mermaid_label([mark])}))" for name, mark in self._histories.get(state, {}).items()),
                     f"{node}_start((#160;)) --> {self._nodes[children[0]]}",
                 ]
@@ -214,41 +226,48 @@ class Diagram:
 
     def _dot_start(self, name: str, state: str) -> Iterator[str]:
         grey = _LOOKS["plain"].line
-        head, clip = self._dot_head(state)
+        head, clip = self._dot_end(state, "lhead", top=True)
         yield f'{name} [id="{name}", shape=point, width=0.16, color="{grey}", fillcolor="{grey}"]'
         yield f'{name} -> {head} [id="{name}-edge", color="{grey}", penwidth=1.2, weight=10{clip}]'
 
-    def _dot_states(self, states: list[str]) -> Iterator[str]:
+    def _dot_states(self, parent: str | None) -> Iterator[str]:
+        for index in self._bends_in(parent):
+            yield f'bend{index} [shape=point, width=0.02, color="{_LOOKS[self._edge_kind(index)].line}"]'
+        states = self.chart.children[parent] if parent else self._outermost
         for state in states:
             node, kind, final = self._nodes[state], self._state_kind(state), state in self.chart.final
             classes = kind + " initial" * (state == states[0]) + " final" * final
             looks = f'id="state-{node[1:]}", class="{classes}", {_dot_colours(kind)}, fillcolor="{_LOOKS[kind].fill}"'
             label = f"label=<{_dot_text(_lines(state))}>"
             if children := self.chart.children.get(state):
-                history = f'class="history", shape=circle, margin=0, width=0.3, fontsize=11, {_dot_colours("plain")}'
                 inside = [
                     f'graph [{looks}, style="rounded,filled", fontname="{_FONT}", labeljust=l, margin=14, {label}]',
                     *self._dot_start(f"{node}_start", children[0]),
-                    *self._dot_states(children),
-                    *(
-                        f'{name} [{history}, fillcolor="#ffffff", label="{mark}"]'
-                        for name, mark in self._histories.get(state, {}).items()
-                    ),
+                    *self._dot_states(state),
+                    *self._dot_histories(state),
                 ]
                 yield from (f"subgraph cluster_{node} {{", *(f"    {line}" for line in inside), "}")
             else:
                 yield f"{node} [{looks}, peripheries={1 + final}, {label}]"
+        for index in self._edges_in.get(parent, ()):
+            yield from self._dot_edge(index, self.chart.edges[index])
 
-    def _dot_head(self, state: str) -> tuple[str, str]:
-        """Graphviz joins only nodes. So an edge to a parent goes to a node in it, and is cut off at its box."""
+    def _dot_histories(self, parent: str) -> Iterator[str]:
+        """They go at the bottom, as an edge that came up through the box would push others out of it."""
+        looks = f'class="history", shape=circle, margin=0, width=0.3, fontsize=11, {_dot_colours("plain")}'
+        bottom, _ = self._dot_end(parent, "ltail", top=False)
+        for name, mark in self._histories.get(parent, {}).items():
+            yield f'{name} [{looks}, fillcolor="#ffffff", label="{mark}"]'
+            yield f"{bottom} -> {name} [style=invis, minlen=0]"
+
+    def _dot_end(self, state: str, end: str, *, top: bool) -> tuple[str, str]:
+        """Graphviz joins only nodes. So a parent's edge ends at its top or bottom node, and is cut off at its box."""
         node = self._nodes[state]
-        return (f"{node}_start", f", lhead=cluster_{node}") if state in self.chart.children else (node, "")
-
-    def _dot_tail(self, state: str) -> tuple[str, str]:
-        last = state
-        while last in self.chart.children:
-            last = self.chart.children[last][-1]
-        return self._nodes[last], "" if last == state else f", ltail=cluster_{self._nodes[state]}"
+        if state not in self.chart.children:
+            return node, ""
+        while state in self.chart.children:
+            state = self.chart.children[state][-1]
+        return f"{node}_start" if top else self._nodes[state], f", {end}=cluster_{node}"
 
     def _dot_edge(self, index: int, edge: Edge) -> Iterator[str]:
         kind = self._edge_kind(index)
@@ -258,13 +277,22 @@ class Diagram:
         # The table's border, drawn in no colour, holds the label off its line.
         label = f'<TABLE BORDER="4" COLOR="transparent" CELLBORDER="0" CELLPADDING="0" CELLSPACING="1">{rows}</TABLE>'
         looks = f'class="{kind}", {_dot_colours(kind)}'
-        tail, tail_clip = self._dot_tail(edge.source)
-        head, head_clip = (self._head(edge), "") if edge.history else self._dot_head(edge.target)
-        if self._turns_back(edge):
-            yield f'bend{index} [shape=point, width=0.02, color="{_LOOKS[kind].line}"]'
-            yield f'{tail} -> bend{index} [id="stem-{index}", {looks}, arrowhead=none{tail_clip}]'
-            tail, tail_clip = f"bend{index}", ""
-        yield f'{tail} -> {head} [id="edge-{index}", {looks}, label=<{label}>{tail_clip}{head_clip}]'
+        # The label is put halfway along the uncut edge, so each end is on the side that faces the other.
+        is_upward = int(self._nodes[edge.target][1:]) < int(self._nodes[edge.source][1:])
+        is_bent = index in self._bends
+        tail, tail_clip = self._dot_end(edge.source, "ltail", top=is_upward or is_bent)
+        head, head_clip = self._dot_end(edge.target, "lhead", top=is_bent or not is_upward)
+        if edge.history:
+            head, head_clip = self._head(edge), ""
+        if is_bent:
+            clip = tail_clip.replace("ltail", "lhead")
+            yield f'bend{index} -> {tail} [id="stem-{index}", {looks}, arrowhead=none, label=<{label}>{clip}]'
+            yield f'bend{index} -> {head} [id="edge-{index}", {looks}{head_clip}]'
+        elif is_upward and (tail_clip or head_clip or edge.history):  # Written backwards, to keep the ranks.
+            clips = tail_clip.replace("ltail", "lhead") + head_clip.replace("lhead", "ltail")
+            yield f'{head} -> {tail} [id="edge-{index}", {looks}, dir=back, label=<{label}>{clips}]'
+        else:
+            yield f'{tail} -> {head} [id="edge-{index}", {looks}, label=<{label}>{tail_clip}{head_clip}]'
 
 
 def _draw(dot: str, format: str, options: str = "") -> bytes:

@@ -10,6 +10,7 @@ from agent_fsm import (
     AssistantMessage,
     Cancel,
     Context,
+    History,
     Hooks,
     ModelError,
     Query,
@@ -73,19 +74,20 @@ def rich_agent(effects, *, first_time=False, renamed=False):
     ]
     expert = Agent(ScriptedModel([decide], repeat=True), tools=tools).as_tool("expert", "Ask.")
     last = "Idle" if renamed else "Waiting"
+    desk = "Front" if renamed else "Desk"
     workflow = Workflow(
         [
-            State("Open", on_exit=effect("exit")),
+            State("Serving", states=[State("Open")], on_exit=effect("exit")),
             State("Closing", run=effect("run")),
-            State(last, on_enter=effect("enter"), prompt="goodbye"),
+            State(desk, states=[State(last, on_enter=effect("enter"), prompt="goodbye")]),
         ],
         [
             Transition("close", "Open", "Closing"),
             Transition("closed", "Closing", last, by="auto"),
-            Transition("reopen", last, "Open", by="app", after=10**10),
+            Transition("reopen", desk, History("Serving"), by="app", after=10**10),
         ],
         data=Notes,
-        renamed={"Waiting": "Idle"} if renamed else {},
+        renamed={"Waiting": "Idle", "Desk": "Front"} if renamed else {},
     )
     writer = ScriptedModel([*([ModelError("no")] if first_time else []), "So far."], repeat=True)
     agent = Agent(

@@ -71,6 +71,34 @@ def test_a_move_is_counted_once_when_two_edges_fit_it():
     assert Diagram(chart, path=chart.edges[:1]).dot.count(TIMES) == 1
 
 
+def test_a_parent_is_a_box_whose_edges_are_drawn_once_and_counted_from_any_child():
+    edges = [
+        Edge("A", "on", "B"),
+        Edge("P", "out", "Z"),
+        Edge("Z", "back", "P", history="deep"),
+        Edge("P", "anew", "P"),
+    ]
+    chart = Chart("nested", ["P", "A", "B", "Z"], edges, parents={"A": "P", "B": "P"})
+    moves = ["A out Z", "Z back A", "A on B", "B out Z", "Z back B", "B anew A"]
+    diagram = Diagram(chart, "A", [Edge(*move.split()) for move in moves])
+    groups = drawn(diagram)
+    assert groups["state-0"] == ({"cluster", "parent", "current", "initial"}, ["P"])
+    assert [groups[id][1] for id in ("edge-1", "edge-2")] == [[f"out {TIMES}2"], [f"back {TIMES}2"]]
+    assert (groups["stem-3"][1], diagram.svg.count(">H*<")) == ([f"anew {TIMES}1"], 1)
+    assert re.search(r'subgraph s0\["P"\].*s1\("A"\).*s0_deep.*\n    end\n    s3', diagram.mermaid, re.DOTALL)
+    assert (diagram.mermaid.count("out"), re.findall(r"linkStyle (\S+)", diagram.mermaid)) == (
+        1,
+        ["2", "3", "4", "5,6"],
+    )
+
+
+@pytest.mark.parametrize("text", ["<b>\\N &amp; ]", "end"])
+def test_a_parents_name_stays_text(text):
+    diagram = Diagram(Chart("nested", [text, "A"], [], parents={"A": text}))
+    assert drawn(diagram)["state-0"][1] == [text]
+    assert re.search(r'subgraph s0\["[\w #;]+"\]\n', diagram.mermaid)
+
+
 def test_an_unknown_current_state_is_refused():
     with pytest.raises(InputError, match="no state 'Ajar'"):
         Diagram(DOOR, "Ajar")

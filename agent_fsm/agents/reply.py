@@ -31,6 +31,7 @@ class Reply(Generic[Output]):
     usage: Usage = NO_USAGE
     pending_approvals: tuple[Approval, ...] = ()
     workflow_state: str | None = None
+    workflow_path: tuple[str, ...] = ()
     error: AgentError | None = None
     """Why it failed or was cancelled. A sender gets this raised; hooks and subscribers find it here."""
     messages: tuple[Message, ...] = field(default=(), repr=False)
@@ -73,6 +74,7 @@ def reply_to(
         message_id=message_id,
         usage=outcome.usage,
         workflow_state=outcome.workflow_state,
+        workflow_path=outcome.workflow_path,
         error=error,
         messages=messages,
     )
@@ -105,5 +107,6 @@ def _paused(message_id: str, conversation: Conversation) -> Reply[None]:
         usage=turn.spent.usage if started else NO_USAGE,
         pending_approvals=tuple(turn.pending_approvals),
         workflow_state=conversation.workflow_state,
+        workflow_path=conversation.workflow_path,
         messages=(*conversation.transcript.messages[turn.start :], *results) if started else (),
     )

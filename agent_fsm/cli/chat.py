@@ -117,7 +117,7 @@ class _Dialogue:
             self._perform(machine.wait_until_idle)
         while self._settle_approvals():
             workflow, state = machine.agent.workflow, machine.workflow_state
-            if at_terminal and workflow and state and workflow.state(state).final:
+            if at_terminal and workflow and state and state in workflow.endings:
                 self._screen.say((f"The workflow has ended in {one_line(state)}.", "magenta"))
                 return
             if (line := self._read()) is None:

@@ -65,6 +65,8 @@ def moves(*changes: ev.StateChanged) -> list[Part]:
     for change in changes:
         colour = "bold magenta" if workflow else _COLOURS.get(change.target, "cyan")
         parts += [(f" ─{one_line(change.trigger)}→ ", "dim"), (one_line(change.target), colour)]
+        crossed = [("leaves", change.left), ("enters", change.entered)]
+        parts += [(f" · {verb} {one_line(', '.join(names))}", "dim") for verb, names in crossed if names]
     if workflow and changes[-1].error:
         parts.append((f" ({one_line(str(changes[-1].error))})", "red"))
     return parts

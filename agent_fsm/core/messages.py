@@ -49,6 +49,10 @@ class UserMessage(_Message):
     """Images and documents that are stored with the conversation."""
     withheld: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
     """True if a hook or a filter did not pass it, so that no model is shown it."""
+    source: Literal["prompt", "correction"] | None = field(
+        default=None, repr=False, compare=False, kw_only=True
+    )
+    """None for the user's own words. Otherwise it is a state's prompt, or a correction of invalid output."""
     role: Literal["user"] = field(default="user", repr=False, kw_only=True)
 
 

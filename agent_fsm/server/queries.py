@@ -106,6 +106,7 @@ class Queries:
             "seq": conversation.seq,
             "state": conversation.state,
             "workflow_state": charts["workflow"].current if "workflow" in charts else None,
+            "workflow_path": charts["workflow"].within if "workflow" in charts else (),
             "workflow_data": deepcopy(conversation.data) if visit else None,
             "legal_moves": moves,
             "legal_moves_error": fault,
@@ -136,7 +137,7 @@ def _legal_moves(position: Position) -> list[dict[str, Any]]:
     return [
         {
             "trigger": move.trigger,
-            "target": move.target,
+            "target": move.target_name,
             "by": taker,
             "description": move.description,
             "payload": move.payload and _schema(move.payload),

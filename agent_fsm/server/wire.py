@@ -115,6 +115,7 @@ def usage_json(usage: Usage) -> dict[str, int | None]:
 def reply_response(reply: Reply[Any]) -> Response:
     names = "status", "text", "output", "message_id", "workflow_state", "pending_approvals", "tool_results", "reasoning"
     content = {name: getattr(reply, name) for name in names} | {"usage": usage_json(reply.usage)}
+    content["workflow_path"] = reply.workflow_path
     return Response(to_json(content, inf_nan_mode="null", exclude=_LEFT_OUT), media_type="application/json")
 
 

@@ -20,7 +20,7 @@ from agent_fsm.core.errors import (
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Check
-from agent_fsm.core.workflow.position import GuardError
+from agent_fsm.core.workflow.parts import GuardError
 from agent_fsm.log import log
 from agent_fsm.turn import user_code
 from agent_fsm.turn.actions import fail_action, run_action
@@ -114,7 +114,10 @@ def _plan(run: Run, batch: Batch) -> steps.Step | None:
                 batch.add(decisions.end(conversation))
                 return None
             case steps.RunAction():
-                batch.add([ev.ActionStarted(step.state, step.kind, message_id=run.turn.id)])
+                started = ev.ActionStarted(
+                    step.state, step.kind, step.parent, message_id=run.turn.id
+                )
+                batch.add([started])
             case steps.RunTools():
                 # Commit nothing yet: the model's reply can share a commit with its first call's start.
                 batch.clear()
@@ -139,7 +142,7 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
             await run_action(run, step)
             await asyncio.sleep(0)  # A loop of actions that never wait must not starve other tasks.
         case steps.FailAction():
-            await fail_action(run, step.kind, step.error)
+            await fail_action(run, step.kind, step.error, step.parent)
         case steps.Prompt(state=state):
             text = await run.text(f"The prompt of state '{state.name}'", state.prompt or "")
             run.record(ev.ModelPrompted(well_formed(text), message_id=run.turn.id))

@@ -19,6 +19,7 @@ from agent_fsm.core.view import estimate_tokens
 from agent_fsm.core.workflow.data import describe
 from agent_fsm.ids import new_call_id
 from agent_fsm.models.base import Completion, Model, Request
+from agent_fsm.turn.actions import write_answer
 from agent_fsm.turn.budgets import check_budgets
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.request import build_request
@@ -92,7 +93,7 @@ class _Attempt:
 
 async def call_model(run: Run) -> None:
     """Make one attempt. A failure that can be retried moves to Error, and any other is raised."""
-    turn, role, memory = run.turn, run.role, run.agent.memory
+    turn, role, memory = run.turn, run.role, run.role.memory or run.agent.memory
     check_budgets(run)
     model = role.models[min(turn.attempts.fallbacks, len(role.models) - 1)]
     if isinstance(memory, Summary) and turn.attempts.failures == 0:
@@ -144,11 +145,11 @@ async def _record_reply(
     if attempt.is_held:
         attempt.release(message)
     try:
-        correction = _correction(run, message)
+        sequel = _correction(run, message) or write_answer(run, message)
     except Exception:
         run.record(*_rejected(responded))
         raise
-    run.record(responded, *correction)
+    run.record(responded, *sequel)
 
 
 def _rejected(responded: ev.ModelResponded) -> list[ev.Event]:

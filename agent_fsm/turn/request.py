@@ -28,8 +28,8 @@ async def build_request(run: Run, messages: Sequence[Message]) -> Request:
         instructions.append(output_instructions(role.output))
     text = well_formed("\n\n".join(filter(None, instructions)))
     settings = _settings(run, tools) if role.settings.tool_choice else role.settings
-    if callable(run.agent.memory):
-        messages = await with_content(run, await apply_memory(run, run.agent.memory, messages))
+    if callable(memory := role.memory or run.agent.memory):
+        messages = await with_content(run, await apply_memory(run, memory, messages))
     elif run.conversation.transcript.has_files:
         messages = await with_content(run, messages)
     request = Request(text, messages, tools, output_schema(role.output), settings)

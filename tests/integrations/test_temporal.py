@@ -212,6 +212,16 @@ async def test_a_deadline_is_a_temporal_timer_and_needs_no_client(cluster):
     assert any(event.HasField("timer_fired_event_attributes") for event in history.events)
 
 
+async def test_the_deadlines_of_a_state_and_of_its_parent_fire_in_order(cluster):
+    states = [State("Session", states=[State("A"), State("B")]), State("Late", final=True)]
+    moves = [Transition("nudge", "A", "B", after=0.5), Transition("expire", "Session", "Late", after=1.5)]
+    async with cluster.both(agent_for(workflow=Workflow(states, moves))) as host:
+        machine = await host.open("c")
+        await machine.start()
+        await until(lambda: machine.workflow_state == "Late")
+    assert [move.trigger for move in machine.state_history if move.chart == "workflow"] == ["nudge", "expire"]
+
+
 async def test_a_deadline_that_passes_during_a_turn_is_queued_in_it_and_a_distant_one_waits(cluster):
     gate = Gate()
     agent = agent_for(call("work"), "ok", tools=[tool(gate.__call__, name="work")], workflow=timed(1.5))

@@ -15,6 +15,7 @@ from agent_fsm import (
     AgentError,
     AgentHost,
     Context,
+    History,
     Hooks,
     Image,
     MemoryStore,
@@ -48,6 +49,7 @@ BEHAVIOURS = {
     "leak": lambda: [SECRET, call("work")],
     "screenshot": lambda: [call("screenshot"), call("work")],
     "move": lambda: [call("sign_out"), call("work")],
+    "aside": lambda: [call("aside"), call("work")],
     "cut": lambda: ["half an", TransientModelError("cut")],
     "truncated": lambda: ["half an", errors.TruncatedError("length")],
     "final": lambda: ModelError("no"),
@@ -155,12 +157,18 @@ class Interleavings(RuleBasedStateMachine):
             await ticks(2)
             return replace(result, text=result.text.replace(SECRET, ""))
 
+        steps = [State("Ask", instructions="Ask."), State("Confirmed", on_enter=effect)]
+        inside = [State("Flow", states=steps, on_exit=effect), State("Aside")]
         workflow = Workflow(
-            [State("In", instructions="In.", on_exit=effect), State("Out", instructions="Out.", on_enter=effect)],
+            [State("In", states=inside, on_exit=effect), State("Out", instructions="Out.", on_enter=effect)],
             [
+                Transition("confirm", "Ask", "Confirmed", by="user"),
+                Transition("forget", "Confirmed", "Ask", after=SESSION_SECONDS / 2),
+                Transition("aside", "Flow", "Aside"),
+                Transition("back", "Aside", History("Flow"), by="user"),
                 Transition("expire", "In", "Out", after=SESSION_SECONDS),
                 Transition("sign_out", "In", "Out"),
-                Transition("sign_in", ["In", "Out"], "In", by="app"),
+                Transition("sign_in", ["In", "Out"], History("In", deep=True), by="app"),
             ],
             data=Data,
         )
@@ -204,6 +212,13 @@ class Interleavings(RuleBasedStateMachine):
         )
         self.callers.append(self.start(sending))
         self.run_loop(count)
+
+    @precondition(lambda self: self.has_chart and len(self.callers) < 4)
+    @rule(which=HOSTS, plan=st.sampled_from([[], ["aside"]]), count=st.integers(0, 30))
+    def answer_a_question(self, which, plan, count):
+        """Few messages would otherwise come after an answer, and so make a user's move."""
+        self.send(which, plan, "queue", False, 120, "hello")
+        self.send(which, [], "queue", False, count, "hello")
 
     @rule(count=st.integers(1, 40))
     def run_loop(self, count):
@@ -323,6 +338,7 @@ class Interleavings(RuleBasedStateMachine):
         if conversation.visit:
             check_writes(journal, Data(**conversation.data))
             check_deadlines(journal)
+            check_moves(journal)
 
 
 def check_writes(journal, data):
@@ -335,17 +351,36 @@ def check_writes(journal, data):
 
 def check_deadlines(journal):
     """No message that came after a deadline reaches the model before its move, and none is lost."""
-    conversation, late = Conversation(), set()
+    conversation, late, since = Conversation(), set(), 0
     for event in journal:
         conversation.apply(event)
-        if conversation.workflow_state != "In" or conversation.visit.entry is event:
-            late.clear()
+        if "In" not in conversation.workflow_path or "In" in (getattr(event, "entered", None) or ()):
+            late, since = set(), event.time
         elif isinstance(event, events.MessageAccepted):
-            if event.time > conversation.visit.entry.time + SESSION_SECONDS - 0.001:
+            if event.time > since + SESSION_SECONDS - 0.001:
                 late.add(event.message_id)
         elif isinstance(event, events.ModelResponded):
             assert not late & {event.message_id, *conversation.turn.joined}
     assert conversation.workflow_state == "Out"
+
+
+def check_moves(journal):
+    """History leads to where its parent was left, and a user's move follows a message sent after an answer."""
+    conversation, lasts, sent, answered = Conversation(), {}, {}, None
+    for event in journal:
+        if isinstance(event, events.MessageAccepted) and event.text:
+            sent[event.message_id] = event.seq
+        elif isinstance(event, events.ModelResponded) and event.message.is_answer:
+            answered = event.seq
+        elif isinstance(event, events.StateChanged) and event.chart == "workflow":
+            lasts.update(dict.fromkeys(conversation.workflow_path, event.source))
+            if event.trigger in ("back", "sign_in"):
+                assert event.target == lasts["Flow" if event.trigger == "back" else "In"]
+            if event.trigger in ("confirm", "back"):
+                turn = conversation.turn
+                assert answered and any(sent.get(id, 0) > answered for id in (turn.id, *turn.joined))
+            answered = None
+        conversation.apply(event)
 
 
 TestInterleavings = Interleavings.TestCase

@@ -18,9 +18,9 @@ function load(name, chart) {
   const states = chart.states.map((_, index) => svg.querySelector(`#state-${index}`));
   const edges = chart.edges.map((_, index) => {
     const group = svg.querySelector(`#edge-${index}`);
+    group.append(...(svg.querySelector(`#stem-${index}`)?.children ?? []));
     const label = [...group.querySelectorAll("text:not([font-style])")].at(-1);
-    const stem = svg.querySelector(`#stem-${index}`);
-    return { group, stem, label, words: label.textContent.replace(COUNT, "") };
+    return { group, label, words: label.textContent.replace(COUNT, "") };
   });
   svg.querySelectorAll("[id]").forEach((element) => element.removeAttribute("id"));
   $(`#${name} div`).replaceChildren(svg);
@@ -50,10 +50,9 @@ function drawChart(name, chart) {
     const look = chart.within.includes(state) ? "current" : visited.has(state) ? "visited" : "";
     node.setAttribute("class", `${chart.parents.includes(state) ? "cluster" : "node"} ${look}`);
   });
-  pictures[name].edges.forEach(({ group, stem, label, words }, index) => {
+  pictures[name].edges.forEach(({ group, label, words }, index) => {
     const { count } = chart.edges[index];
     group.setAttribute("class", `edge ${count ? "taken" : ""} ${index === chart.last ? "last" : ""}`);
-    stem?.setAttribute("class", group.getAttribute("class"));
     label.textContent = count ? `${words} ×${count}` : words;
   });
   $(`#${name}`).dataset.state = chart.current;

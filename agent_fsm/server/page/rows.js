@@ -86,7 +86,8 @@ const ROWS = {
   },
   StateChanged(e) {
     if (e.chart !== "workflow") return ["note minor", h("div.head", move(e))];
-    return ["workflow", h("div.head", move(e)), failure(e.error)];
+    const crossed = facts(e.left && `leaves ${e.left.join(", ")}`, e.entered && `enters ${e.entered.join(", ")}`);
+    return ["workflow", h("div.head", move(e), crossed), failure(e.error)];
   },
   TurnEnded(e) {
     if (!e.error) return ["note minor", h("div.head", `Turn ${e.status}`)];
@@ -103,7 +104,7 @@ const ROWS = {
   },
   ModelPrompted: (e) => ["workflow", head(e.correction ? "Answer sent back" : "Prompt"), text(e.text)],
   WorkflowStarted: (e) => ["note minor", h("div.head", "Workflow starts in", h("span.node", e.state))],
-  StateRenamed: (e) => note("The state is now named", h("span.node", e.state)),
+  StateRenamed: (e) => note("The state is now named", h("span.node", [...Object.keys(e.parents ?? {}), e.state].join(" › "))),
   DeadlineSet: (e) => note(h("code", e.trigger), `is due in ${duration(e.at - e.time)}`),
   CancelRequested: (e) => note(`Asked to cancel: ${e.reason}`),
   TurnStarted: (e) => ["note minor", h("div.head", "Turn started", facts(e.owner))],
