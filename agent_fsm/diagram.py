@@ -11,7 +11,7 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -46,6 +46,9 @@ _LOOKS = {
     "current": _Look("#1e40af", 2, "#ffffff", "#2563eb"),
     "visited": _Look("#2563eb", 1.4, "#1e3a8a", "#dbeafe"),
     "unvisited": _Look("#a8b3c4", 1.2, "#64748b", "#f8fafc"),
+    "parent": _Look("#94a3b8", 1.2, "#475569"),
+    "parent current": _Look("#1e40af", 2, "#1e40af", "#eff6ff"),
+    "parent visited": _Look("#2563eb", 1.4, "#1e3a8a"),
     "taken": _Look("#2563eb", 2, "#1e40af"),
     "untaken": _Look("#b4bfce", 1, "#64748b"),
 }
@@ -66,44 +69,71 @@ class Diagram:
             raise InputError(f"The {chart.name} chart has no state '{current}'. It has: {', '.join(chart.states)}.")
         self.chart = chart
         self.current = current
-        moves = Counter((move.source, move.trigger, move.target) for move in path)
-        # Edges that differ only in their guard can't be told apart by a move, so the first gets the count.
-        self._counts = [moves.pop((edge.source, edge.trigger, edge.target), 0) for edge in chart.edges]
-        taken = [edge for edge, count in zip(chart.edges, self._counts, strict=True) if count]
-        self._visited = {state for edge in taken for state in (edge.source, edge.target)}
+        self._counts = [0] * len(chart.edges)
+        self._visited: set[str] = set()
+        for move, count in Counter((move.source, move.trigger, move.target) for move in path).items():
+            # Edges that differ only in their guard can't be told apart by a move, so the first gets the count.
+            if (index := chart.find(*move)) is not None:
+                self._counts[index] += count
+                self._visited.update(chart.paths[move[0]], chart.paths[move[2]])
         self._nodes = {state: f"s{index}" for index, state in enumerate(chart.states)}
+        self._outermost = [state for state in chart.states if len(chart.paths[state]) == 1]
+        self._histories: dict[str, dict[str, str]] = {}
+        """For each parent, the nodes that its history edges point to, with their labels."""
+        self._edges_in: dict[str | None, list[int]] = {}
+        """The edges by the innermost parent that they don't leave."""
+        self._bends: set[int] = set()
+        """The edges that leave a parent and enter it again.
+
+        Neither tool can draw such an edge in one piece, so it turns at a node just outside the box.
+        """
+        for index, edge in enumerate(chart.edges):
+            outer, inner = sorted([chart.paths[edge.source], chart.paths[edge.target]], key=len)
+            if outer[-1] in chart.children and outer[-1] in inner:
+                self._bends.add(index)
+            around = next((name for name in reversed(outer[:-1]) if name in inner), None)
+            self._edges_in.setdefault(around, []).append(index)
+            if edge.history:
+                self._histories.setdefault(edge.target, {})[self._head(edge)] = "H*" if edge.history == "deep" else "H"
 
     @property
     def mermaid(self) -> str:
         """Mermaid source. It is a flowchart, since Mermaid's state diagrams can't style an edge."""
-        lines = ["start((#160;)) --> s0"]
-        styles = [f"style start fill:{_LOOKS['plain'].line},stroke:none,font-size:1px"]
+        lines = ["start((#160;)) --> s0", *self._mermaid_states(None)]
+        dots = ["start", *(f"{self._nodes[parent]}_start" for parent in self.chart.children)]
+        links = len(dots)
+        styles = [f"style {dot} fill:{_LOOKS['plain'].line},stroke:none,font-size:1px" for dot in dots]
         for state, node in self._nodes.items():
-            label, look = _mermaid_label(_lines(state)), _LOOKS[self._state_kind(state)]
-            lines.append(f"{node}((({label})))" if state in self.chart.final else f"{node}({label})")
-            styles.append(f"style {node} fill:{look.fill},stroke:{look.line},color:{look.text}")
+            look = _LOOKS[self._state_kind(state)]
+            if state in self.chart.children:  # It has no fill, so the text on it keeps the theme's colour.
+                styles.append(f"style {node} fill:none,stroke:{look.line},stroke-width:{look.width}px")
+            else:
+                styles.append(f"style {node} fill:{look.fill},stroke:{look.line},color:{look.text}")
         for index, edge in enumerate(self.chart.edges):
-            kind = self._edge_kind(index)
-            label = _mermaid_label(self._caption(index) + _lines(edge.note))
-            arrow = "-.->" if kind == "untaken" else "-->"
-            lines.append(f"{self._nodes[edge.source]} {arrow}|{label}| {self._nodes[edge.target]}")
-            if kind == "taken":  # Other edges keep the colours of the page's theme. Link 0 is the start arrow.
-                styles.append(f"linkStyle {index + 1} stroke:{_LOOKS[kind].line},stroke-width:3px")
+            kind, tail, first = self._edge_kind(index), self._nodes[edge.source], links
+            label = self._mermaid_caption(index)
+            if index in self._bends:
+                lines.append(f"{tail} {'-.-' if kind == 'untaken' else '---'} bend{index}")
+                styles.append(f"style bend{index} fill:none,stroke:{_LOOKS[kind].line},stroke-dasharray:2")
+                tail, label, links = f"bend{index}", "", links + 1
+            lines.append(f"{tail} {'-.->' if kind == 'untaken' else '-->'}{label and f'|{label}|'} {self._head(edge)}")
+            links += 1
+            if kind == "taken":  # Other edges keep the colours of the page's theme.
+                numbers = ",".join(map(str, range(first, links)))
+                styles.append(f"linkStyle {numbers} stroke:{_LOOKS[kind].line},stroke-width:3px")
         return "flowchart TB\n" + "".join(f"    {line}\n" for line in lines + styles)
 
     @property
     def dot(self) -> str:
         """Graphviz source."""
-        grey = _LOOKS["plain"].line
         lines = [
             # An opaque background keeps the labels readable on a dark page.
             'graph [id="chart", bgcolor="#ffffff", pad=0.3, nodesep=0.45, ranksep=0.4]',
+            *(["graph [compound=true]"] if self.chart.children else []),
             f'node [shape=box, style="rounded,filled", margin="0.22,0.12", fontname="{_FONT}", fontsize=14]',
             f'edge [arrowsize=0.75, fontname="{_FONT}", fontsize=11]',
-            f'start [id="start", shape=point, width=0.16, color="{grey}", fillcolor="{grey}"]',
-            f'start -> s0 [id="start-edge", color="{grey}", penwidth=1.2, weight=10]',
-            *(self._dot_state(index, state) for index, state in enumerate(self.chart.states)),
-            *(self._dot_edge(index, edge) for index, edge in enumerate(self.chart.edges)),
+            *self._dot_start("start", self._outermost[0]),
+            *self._dot_states(None),
         ]
         return "digraph {\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 
@@ -156,7 +186,10 @@ class Diagram:
         return _draw(self.dot, "png", "-Gdpi=144")
 
     def _state_kind(self, state: str) -> str:
-        if state == self.current:
+        is_current = state in self.chart.paths.get(self.current or "", ())
+        if state in self.chart.children:
+            return "parent current" if is_current else "parent visited" if state in self._visited else "parent"
+        if is_current:
             return "current"
         return "visited" if state in self._visited else "unvisited" if self._visited else "plain"
 
@@ -167,25 +200,99 @@ class Diagram:
         count = f" \N{MULTIPLICATION SIGN}{self._counts[index]}" if self._counts[index] else ""
         return _lines(self.chart.edges[index].trigger + count)
 
-    def _dot_state(self, index: int, state: str) -> str:
-        kind, final = self._state_kind(state), state in self.chart.final
-        classes = kind + " initial" * (index == 0) + " final" * final
-        return (
-            f'{self._nodes[state]} [id="state-{index}", class="{classes}", {_dot_colours(kind)}, '
-            f'fillcolor="{_LOOKS[kind].fill}", peripheries={1 + final}, label=<{_dot_text(_lines(state))}>]'
-        )
+    def _head(self, edge: Edge) -> str:
+        return self._nodes[edge.target] + (f"_{edge.history}" if edge.history else "")
 
-    def _dot_edge(self, index: int, edge: Edge) -> str:
+    def _bends_in(self, parent: str | None) -> list[int]:
+        return [index for index in self._edges_in.get(parent, ()) if index in self._bends]
+
+    def _mermaid_caption(self, index: int) -> str:
+        return _mermaid_label(self._caption(index) + _lines(self.chart.edges[index].note))
+
+    def _mermaid_states(self, parent: str | None) -> Iterator[str]:
+        yield from (f"bend{index}[{self._mermaid_caption(index)}]" for index in self._bends_in(parent))
+        for state in self.chart.children[parent] if parent else self._outermost:
+            node, label = self._nodes[state], _mermaid_label(_lines(state))
+            if children := self.chart.children.get(state):
+                inside = [
+                    "direction TB",
+                    *self._mermaid_states(state),
+                    *(f"{name}(({_mermaid_label([mark])}))" for name, mark in self._histories.get(state, {}).items()),
+                    f"{node}_start((#160;)) --> {self._nodes[children[0]]}",
+                ]
+                yield from (f"subgraph {node}[{label}]", *(f"    {line}" for line in inside), "end")
+            else:
+                yield f"{node}((({label})))" if state in self.chart.final else f"{node}({label})"
+
+    def _dot_start(self, name: str, state: str) -> Iterator[str]:
+        grey = _LOOKS["plain"].line
+        head, clip = self._dot_end(state, "lhead", top=True)
+        yield f'{name} [id="{name}", shape=point, width=0.16, color="{grey}", fillcolor="{grey}"]'
+        yield f'{name} -> {head} [id="{name}-edge", color="{grey}", penwidth=1.2, weight=10{clip}]'
+
+    def _dot_states(self, parent: str | None) -> Iterator[str]:
+        for index in self._bends_in(parent):
+            yield f'bend{index} [shape=point, width=0.02, color="{_LOOKS[self._edge_kind(index)].line}"]'
+        states = self.chart.children[parent] if parent else self._outermost
+        for state in states:
+            node, kind, final = self._nodes[state], self._state_kind(state), state in self.chart.final
+            classes = kind + " initial" * (state == states[0]) + " final" * final
+            looks = f'id="state-{node[1:]}", class="{classes}", {_dot_colours(kind)}, fillcolor="{_LOOKS[kind].fill}"'
+            label = f"label=<{_dot_text(_lines(state))}>"
+            if children := self.chart.children.get(state):
+                inside = [
+                    f'graph [{looks}, style="rounded,filled", fontname="{_FONT}", labeljust=l, margin=14, {label}]',
+                    *self._dot_start(f"{node}_start", children[0]),
+                    *self._dot_states(state),
+                    *self._dot_histories(state),
+                ]
+                yield from (f"subgraph cluster_{node} {{", *(f"    {line}" for line in inside), "}")
+            else:
+                yield f"{node} [{looks}, peripheries={1 + final}, {label}]"
+        for index in self._edges_in.get(parent, ()):
+            yield from self._dot_edge(index, self.chart.edges[index])
+
+    def _dot_histories(self, parent: str) -> Iterator[str]:
+        """They go at the bottom, as an edge that came up through the box would push others out of it."""
+        looks = f'class="history", shape=circle, margin=0, width=0.3, fontsize=11, {_dot_colours("plain")}'
+        bottom, _ = self._dot_end(parent, "ltail", top=False)
+        for name, mark in self._histories.get(parent, {}).items():
+            yield f'{name} [{looks}, fillcolor="#ffffff", label="{mark}"]'
+            yield f"{bottom} -> {name} [style=invis, minlen=0]"
+
+    def _dot_end(self, state: str, end: str, *, top: bool) -> tuple[str, str]:
+        """Graphviz joins only nodes. So a parent's edge ends at its top or bottom node, and is cut off at its box."""
+        node = self._nodes[state]
+        if state not in self.chart.children:
+            return node, ""
+        while state in self.chart.children:
+            state = self.chart.children[state][-1]
+        return f"{node}_start" if top else self._nodes[state], f", {end}=cluster_{node}"
+
+    def _dot_edge(self, index: int, edge: Edge) -> Iterator[str]:
         kind = self._edge_kind(index)
         rows = f"<TR><TD>{_dot_text(self._caption(index))}</TD></TR>"
         if note := _lines(edge.note):
             rows += f'<TR><TD><FONT POINT-SIZE="10"><I>{_dot_text(note)}</I></FONT></TD></TR>'
         # The table's border, drawn in no colour, holds the label off its line.
         label = f'<TABLE BORDER="4" COLOR="transparent" CELLBORDER="0" CELLPADDING="0" CELLSPACING="1">{rows}</TABLE>'
-        return (
-            f'{self._nodes[edge.source]} -> {self._nodes[edge.target]} [id="edge-{index}", class="{kind}", '
-            f"{_dot_colours(kind)}, label=<{label}>]"
-        )
+        looks = f'class="{kind}", {_dot_colours(kind)}'
+        # The label is put halfway along the uncut edge, so each end is on the side that faces the other.
+        is_upward = int(self._nodes[edge.target][1:]) < int(self._nodes[edge.source][1:])
+        is_bent = index in self._bends
+        tail, tail_clip = self._dot_end(edge.source, "ltail", top=is_upward or is_bent)
+        head, head_clip = self._dot_end(edge.target, "lhead", top=is_bent or not is_upward)
+        if edge.history:
+            head, head_clip = self._head(edge), ""
+        if is_bent:
+            clip = tail_clip.replace("ltail", "lhead")
+            yield f'bend{index} -> {tail} [id="stem-{index}", {looks}, arrowhead=none, label=<{label}>{clip}]'
+            yield f'bend{index} -> {head} [id="edge-{index}", {looks}{head_clip}]'
+        elif is_upward and (tail_clip or head_clip or edge.history):  # Written backwards, to keep the ranks.
+            clips = tail_clip.replace("ltail", "lhead") + head_clip.replace("lhead", "ltail")
+            yield f'{head} -> {tail} [id="edge-{index}", {looks}, dir=back, label=<{label}>{clips}]'
+        else:
+            yield f'{tail} -> {head} [id="edge-{index}", {looks}, label=<{label}>{tail_clip}{head_clip}]'
 
 
 def _draw(dot: str, format: str, options: str = "") -> bytes:
