@@ -29,7 +29,7 @@ from agent_fsm.core.events import Approval, Event, ProgressDelta, ReasoningDelta
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Citation, Message, ToolCall, ToolResult, Usage, UserMessage
 from agent_fsm.core.workflow.definition import Workflow
-from agent_fsm.core.workflow.parts import History, State, Transition
+from agent_fsm.core.workflow.parts import Branch, History, State, Transition
 from agent_fsm.core.workflow.rules import never_after, only_after, only_between
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.chat import OpenAIChat
@@ -57,6 +57,7 @@ __all__ = [
     "Archive",
     "AssistantMessage",
     "Attachment",
+    "Branch",
     "BusyError",
     "Cancel",
     "ChartError",

@@ -55,7 +55,9 @@ def output_types(roles: Roles, stored: Overrides | None, live: LiveOptions | Non
 
 
 def _takes_agents_output(role: Role) -> bool:
-    return not any(each.output_type or each.into or each.agent or each.run for each in role.path)
+    return not any(
+        each.output_type or each.into or each.agent or each.replaces_model for each in role.path
+    )
 
 
 def named_model(roles: Roles, name: str) -> Model:

@@ -117,7 +117,7 @@ class Roles:
                 role = settings[state] = settings.get(state) or _within(role, state, own)
             here = [item for state in path for item in tools[state]]
             exits = {each: offers[each] for each in workflow.exits[name].get("model", ())}
-            if path[-1].run:
+            if path[-1].replaces_model:
                 self._by_state[name] = replace(own, path=path, tools=Toolset(), output=None)
             else:
                 self._by_state[name] = _with_tools(role, here, listed, exits)
@@ -142,12 +142,15 @@ class Roles:
         except ChartError:
             return None
 
-    def code(self) -> list[Callable[..., Any]]:
-        """Every tool and action that the agent can run, in any state."""
+    def code(self) -> list[object]:
+        """Every tool, action and branch that the agent can run, in any state."""
         roles = [self.own, *self._by_state.values()]
         tools = [item for role in roles for item in role.tools.by_name.values()]
         states = self._workflow.states.values() if self._workflow else ()
-        return [*tools, *(action for state in states for action in state.actions)]
+        return [
+            *tools,
+            *(action for state in states for action in (*state.actions, *state.branches)),
+        ]
 
 
 def _within(outer: Role, state: State, own: Role) -> Role:

@@ -15,7 +15,9 @@ from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn
 from agent_fsm.core.visit import DEADLINE_EVENTS, Visit, replaces_deadline, timer_after
 
 _STATES = {state.value: state for state in AgentState}
-_WithUsage: TypeAlias = ev.ToolFinished | ev.ModelFailed | ev.SummaryFailed | ev.UsageAdded
+_WithUsage: TypeAlias = (
+    ev.ToolFinished | ev.ModelFailed | ev.SummaryFailed | ev.UsageAdded | ev.BranchFinished
+)
 
 
 @dataclass(slots=True)
@@ -334,6 +336,15 @@ class Conversation:
             self.transcript.add(AssistantMessage(event.text))
             self.turn.answer(self.visit.state, event.text)
 
+    def _branches_started(self, event: ev.BranchesStarted) -> None:
+        assert self.visit, "the workflow has not started"
+        self.visit.start_branches(event)
+
+    def _branch_finished(self, event: ev.BranchFinished) -> None:
+        assert self.visit and self.visit.fan_out, "no branches were started"
+        self.visit.fan_out = self.visit.fan_out.after(event)
+        self._turn_event_with_usage(event)
+
     def _nothing_more(self, event: ev.Event) -> None:
         """The event is there for readers, or `apply` has done all that it needs."""
 
@@ -361,6 +372,8 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.ActionStarted: Conversation._action_started,
     ev.ActionFinished: Conversation._action_finished,
     ev.DeadlineSet: Conversation._deadline_set,
+    ev.BranchesStarted: Conversation._branches_started,
+    ev.BranchFinished: Conversation._branch_finished,
     ev.AgentAssigned: Conversation._nothing_more,
     ev.ToolFinishedLate: Conversation._nothing_more,
     ev.SummaryFailed: Conversation._turn_event_with_usage,

@@ -8,7 +8,8 @@ ordinary path. The order of the tests in this file is the order of a turn:
 2. The calls of the current step get their results.
 3. A failed model call waits for its retry.
 4. The workflow acts: exit and entry actions, requested moves, the user's move, automatic moves,
-   a prompt, a `run`.
+   a prompt, a `run`
+   or branches. Branches that are running are stopped before anything else is done.
 5. With nothing left to answer, the turn ends.
 6. A steering message joins, or else the model is called.
 """
@@ -22,6 +23,7 @@ from pydantic_core import to_json
 from agent_fsm.core import decisions, lifecycle
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
+from agent_fsm.core.calls import Call
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
     AgentError,
@@ -34,7 +36,7 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.progress import Progress, may_start
-from agent_fsm.core.turn import Call, Turn
+from agent_fsm.core.turn import Turn
 from agent_fsm.core.visit import Dialogue, PendingAction, Visit
 from agent_fsm.core.workflow import deadlines
 from agent_fsm.core.workflow.definition import Workflow
@@ -73,6 +75,18 @@ class FailAction:
     kind: ev.Action
     error: ResumeError
     parent: str | None = None
+
+
+@dataclass(slots=True)
+class RunBranches:
+    """Start or go on with a state's branches."""
+
+    state: State
+
+
+@dataclass(slots=True)
+class StopBranches:
+    """Cancel the branches that are running, as their state is about to be left."""
 
 
 @dataclass(slots=True)
@@ -121,7 +135,18 @@ class End:
 
 
 Step: TypeAlias = (
-    CallModel | RunTools | RunAction | FailAction | Prompt | Admit | Wait | Move | Append | End
+    CallModel
+    | RunTools
+    | RunAction
+    | FailAction
+    | RunBranches
+    | StopBranches
+    | Prompt
+    | Admit
+    | Wait
+    | Move
+    | Append
+    | End
 )
 
 
@@ -140,6 +165,8 @@ def next_step(conversation: Conversation, workflow: Workflow | None, now: float)
             step = _workflow_step(Position(workflow, conversation), turn, now)
         except AgentError as error:  # Such as a guard that raised, or too many laps.
             return stop(conversation, error)
+        if turn.branches and not isinstance(step, RunBranches | Append):
+            return StopBranches()
         if step:
             return step
     if not turn.unanswered:
@@ -209,10 +236,12 @@ def _workflow_step(position: Position, turn: Turn, now: float) -> Step | None:
         return Move(transition, position.move(transition, now))
     if state.prompt and visit.dialogue is Dialogue.NOT_PROMPTED:
         return Prompt(state)
-    if state.run:
-        work = visit.pending.get("run")
-        return _action(position, turn, state, work) if work else End()
-    return None
+    if not state.replaces_model:
+        return None
+    work = visit.pending.get("run")
+    if work is None:
+        return End()
+    return RunBranches(state) if state.branches else _action(position, turn, state, work)
 
 
 def _first_request(conversation: Conversation, turn: Turn) -> ev.MessageAccepted | None:
@@ -264,9 +293,9 @@ def _automatic_transition(position: Position, visit: Visit) -> Transition | None
     """Any, once the state's work is done. A guarded one sooner, if the state only waits for the user."""
     state = position.state
     is_done = visit.dialogue is Dialogue.ANSWERED or not state.converses
-    if state.run:
+    if state.replaces_model:
         is_done = "run" not in visit.pending
-    if is_done or not (state.run or state.prompt):
+    if is_done or not (state.replaces_model or state.prompt):
         for transition in position.exits("auto"):
             # Those of a final child are its parent's, which wait until it is done.
             if (is_done or (transition.guard and not state.final)) and position.holds(transition):

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.calls import Call, RunningBranch
 from agent_fsm.core.errors import (
     ContentFilterError,
     ContextOverflowError,
@@ -14,7 +15,6 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.messages import (
     NO_USAGE,
-    ToolCall,
     ToolResult,
     Usage,
     UserMessage,
@@ -27,33 +27,6 @@ T = TypeVar("T")
 
 _NO_OVERRIDES = ev.Overrides()
 _EXCERPT_CHARS = 500
-
-
-@dataclass(slots=True)
-class Call:
-    """A tool call of the current step. It is replaced and never changed, as previews share it."""
-
-    call: ToolCall
-    progress: Progress = Progress.NOT_STARTED
-    result: ToolResult | None = None
-    requests: tuple[ev.Approval, ...] = ()
-    """Its own request for approval, or those of the agent that it called."""
-    decisions: tuple[ev.ApprovalDecided, ...] = ()
-    changed_call: ToolCall | None = None
-    """What was put up for approval, if a hook had changed the call."""
-    expires: float | None = None
-    """The deadline of the agent that it called, which is paused."""
-
-    @property
-    def is_running(self) -> bool:
-        return self.progress is Progress.RUNNING and self.result is None
-
-    @property
-    def pending_approvals(self) -> list[ev.Approval]:
-        return [request for request in self.requests if self.decision(request.id) is None]
-
-    def decision(self, approval_id: str) -> ev.ApprovalDecided | None:
-        return next((each for each in self.decisions if each.approval_id == approval_id), None)
 
 
 @dataclass
@@ -146,6 +119,7 @@ class Turn:
     crashes: Crashes = NO_CRASHES
     calls: dict[str, Call] = field(default_factory=dict)
     """The current step's calls. They stay here until the last has its result."""
+    branches: dict[str, RunningBranch] = field(default_factory=dict)
     joined: tuple[str, ...] = ()
     """The steering messages that share its outcome."""
     check: Check = Check.NONE
@@ -168,12 +142,17 @@ class Turn:
 
     @property
     def pending_approvals(self) -> list[ev.Approval]:
-        return [request for call in self.calls.values() for request in call.pending_approvals]
+        return [request for each in self._askers.values() for request in each.pending_approvals]
+
+    @property
+    def _askers(self) -> dict[str, Any]:
+        """Calls, or else branches. A turn never has both."""
+        return self.calls or self.branches
 
     @property
     def expires(self) -> float | None:
         """The soonest deadline of a child that waits for a decision."""
-        waiting = (call for call in self.calls.values() if call.pending_approvals)
+        waiting = (call for call in self._askers.values() if call.pending_approvals)
         return min((call.expires for call in waiting if call.expires), default=None)
 
     def preview(self) -> "Turn":
@@ -182,6 +161,7 @@ class Turn:
         copy.spent = _copy(self.spent)
         copy.attempts = _copy(self.attempts)
         copy.calls = {**self.calls}
+        copy.branches = {**self.branches}
         copy.laps = {**self.laps}
         copy.answers = []
         return copy
@@ -261,14 +241,15 @@ class Turn:
                 self.unanswered = Unanswered.PROMPT
                 self.spent.corrections = self.spent.corrections + 1 if event.correction else 0
             case ev.ApprovalRequested():
-                call = self.calls[event.call_id]
-                requests = (*call.requests, event.approval)
-                self.calls[event.call_id] = replace(
-                    call, requests=requests, changed_call=event.changed_call, expires=event.expires
-                )
+                self._askers[event.call_id] = self._askers[event.call_id].after(event)
             case ev.ApprovalsWithdrawn():
-                self._withdraw_approvals()
+                self._askers.update({id: each.after(event) for id, each in self._askers.items()})
                 return
+            case ev.BranchStarted():
+                self.branches[event.key] = RunningBranch(event)
+            case ev.BranchFinished():
+                del self.branches[event.key]
+                self.crashes = NO_CRASHES if event.status is ev.Status.ANSWERED else self.crashes
             case ev.ChildProgressed():
                 self.crashes = NO_CRASHES
             case ev.MessageChecked():
@@ -305,7 +286,9 @@ class Turn:
             event.arguments,
         ):  # A repeat must be the same.
             call = replace(call, name=event.name, arguments=event.arguments)
-        self.calls[call.id] = Call(call, Progress.RUNNING, None, state.requests, state.decisions)
+        self.calls[call.id] = Call(
+            call, Progress.RUNNING, requests=state.requests, decisions=state.decisions
+        )
 
     def _tool_finished(self, result: ToolResult, transcript: Transcript) -> None:
         call = self.calls[result.call_id]
@@ -347,15 +330,10 @@ class Turn:
         if event.checks:
             self.expect_check()
 
-    def _withdraw_approvals(self) -> None:
-        for id, call in self.calls.items():
-            decided = tuple(each for each in call.requests if call.decision(each.id))
-            self.calls[id] = replace(call, requests=decided)
-
     def _decided(self, event: ev.ApprovalDecided) -> None:
-        for id, call in self.calls.items():
-            if any(request.id == event.approval_id for request in call.requests):
-                self.calls[id] = replace(call, decisions=(*call.decisions, event))
+        for id, asker in self._askers.items():
+            if any(request.id == event.approval_id for request in asker.requests):
+                self._askers[id] = asker.after(event)
                 return
         raise LookupError(f"no call asked for approval {event.approval_id!r}")
 

@@ -63,6 +63,15 @@ class Approval:
 
 
 @dataclass(frozen=True, slots=True)
+class BranchTask:
+    """What one child of a state is asked."""
+
+    branch: int
+    """Which of the state's branches it belongs to."""
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Omission:
     """A message of the history that a model is shown without its attachments."""
 

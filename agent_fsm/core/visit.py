@@ -10,6 +10,7 @@ from typing import TypeAlias, get_args
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import LimitError, ResumeError, TurnCancelledError
+from agent_fsm.core.fan_out import FanOut
 from agent_fsm.core.progress import Progress
 
 _CUT_OFF = {kind.__name__ for kind in (ResumeError, LimitError, TurnCancelledError)}
@@ -85,6 +86,7 @@ class Visit:
     schedule: ev.DeadlineSet | None = None
     deadline: ev.DeadlineSet | None = None
     """The same, while it needs a timer. Once it has passed, it is a request in the queue instead."""
+    fan_out: FanOut | None = None
 
     @staticmethod
     def first(start: ev.WorkflowStarted) -> "Visit":
@@ -121,6 +123,7 @@ class Visit:
             self.response,
             self.schedule,
             self.deadline,
+            self.fan_out,
         )
 
     @property
@@ -158,6 +161,11 @@ class Visit:
             self.pending[key] = PendingAction(event.action, event.parent, Progress.FAILED)
         if event.action == "run" and event.error is None:
             self.answered_at = event.seq
+            self.fan_out = None
+
+    def start_branches(self, event: ev.BranchesStarted) -> None:
+        self.fan_out = FanOut(event)
+        self.response = None
 
     def receive_message(self, message: ev.MessageAccepted) -> None:
         """A user's message is new work for the state's `run`, or for its model."""

@@ -107,7 +107,7 @@ class Scheduler:
                 for wait in self._waits:
                     wait.interrupt()
             case Scheduling.RUNNING if self.run:
-                self.run.interrupt_if_stopped()
+                self.run.follow()
                 if not self.run.turn.crashes.deaths:  # It has made progress, so it is no suspect.
                     self._permit.release(self._session.resources.admission.quarantine)
 

@@ -70,7 +70,7 @@ async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> 
             return Pause(conversation.turn.pending_approvals, timer)
         if timer is None:
             return Ending(child.reply(task.message_id), _spending(child, task))
-        await _wait_until(clock, timer)
+        await wait(clock, asyncio.Event(), timer)
 
 
 async def stop(run: Run, task: Task, reason: str) -> Ending:
@@ -124,11 +124,11 @@ def _spending(child: Child, task: Task) -> Spending:
     return spent_on(child.conversation, task.message_id, child.account)
 
 
-async def _wait_until(clock: Clock, time: float) -> None:
-    """As for any deadline, a test's clock does not pass this by itself."""
-    due = asyncio.Event()
-    cancel_timer = clock.call_at(time, due.set)
+async def wait(clock: Clock, event: asyncio.Event, deadline: float | None) -> None:
+    """Wait for an event or a deadline. A test's clock does not pass a deadline by itself."""
+    cancel_timer = None if deadline is None else clock.call_at(deadline, event.set)
     try:
-        await due.wait()
+        await event.wait()
     finally:
-        cancel_timer()
+        if cancel_timer:
+            cancel_timer()

@@ -24,6 +24,7 @@ from agent_fsm.core.workflow.parts import GuardError
 from agent_fsm.log import log
 from agent_fsm.turn import user_code
 from agent_fsm.turn.actions import fail_action, run_action
+from agent_fsm.turn.branches import run_branches, stop_branches
 from agent_fsm.turn.budgets import check_budgets
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.interrupts import Interrupted
@@ -145,6 +146,10 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
             await asyncio.sleep(0)  # A loop of actions that never wait must not starve other tasks.
         case steps.FailAction():
             await fail_action(run, step.kind, step.error, step.parent)
+        case steps.RunBranches():
+            await run_branches(run, step.state)
+        case steps.StopBranches():
+            await stop_branches(run, "The state was left.")
         case steps.Prompt(state=state):
             text = await run.text(f"The prompt of state '{state.name}'", state.prompt or "")
             run.record(ev.ModelPrompted(well_formed(text), message_id=run.turn.id))
@@ -179,6 +184,7 @@ async def _end_early(run: Run, step: steps.End) -> None:
     """End the turn with an error. A cancel that has been accepted wins over any other."""
     _log_if_guard(step.error)
     await stop_subagents(run, str(step.error))
+    await stop_branches(run, str(step.error))
 
     def end(batch: Batch) -> None:
         reason = run.turn.cancel_reason

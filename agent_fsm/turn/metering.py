@@ -13,6 +13,7 @@ from agent_fsm.core.errors import ConfigurationError, ModelError
 from agent_fsm.core.messages import AssistantMessage
 from agent_fsm.core.usage import NO_USAGE, Usage
 from agent_fsm.core.view import estimate_tokens
+from agent_fsm.core.workflow.parts import Branch
 from agent_fsm.models.base import Completion, Model, Request, Sink
 from agent_fsm.turn import tracing
 from agent_fsm.turn.budgets import bounds_cost, check_costs
@@ -90,7 +91,9 @@ def _bill(run: Run, model: Model, usage: Usage, answered: str | None) -> Bill | 
 
 def _prices(agents: Prices, role: Role) -> Prices:
     """The agent's prices, and over them those of the agent that its state has handed off to."""
-    return {**agents, **role.state.agent.prices} if role.state and role.state.agent else agents
+    for state in role.path:
+        agents = {**agents, **state.agent.prices} if state.agent else agents
+    return agents
 
 
 async def _require_prices(run: Run, model: Model) -> None:
@@ -111,15 +114,16 @@ async def _require_prices(run: Run, model: Model) -> None:
 def _models(agent: Agent[Any], callers: Prices) -> Iterator[tuple[Model, Prices]]:
     """Each model that an agent may call, in any state and through other agents, and its prices."""
     prices = {**callers, **agent.prices}
-    for state in agent.workflow.states if agent.workflow else [None]:
+    for state in agent.workflow.paths if agent.workflow else [None]:
         role = agent.roles.in_state(state)
-        if not (role.state and role.state.run):
+        if not (role.state and role.state.replaces_model):
             yield from ((model, _prices(prices, role)) for model in role.models)
-        for tool in role.tools.by_name.values():
-            if isinstance(tool.function, Subagent):
-                yield from _models(tool.function.agent, prices)
-    if summariser := getattr(agent.memory, "model", None):
-        yield summariser, prices
+        if summariser := getattr(role.memory or agent.memory, "model", None):
+            yield summariser, prices
+        tools = [tool.function for tool in role.tools.by_name.values()]
+        for child in [*tools, *(role.state.branches if role.state else ())]:
+            if isinstance(child, Subagent | Branch):
+                yield from _models(child.agent, prices)
 
 
 def _no_price(model: Model, *, searched: bool = False) -> ConfigurationError:

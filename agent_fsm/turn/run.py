@@ -64,6 +64,8 @@ class Run:
         self._unsaved: list[Sequence[Event] | Decide] = []
         self.commit_lock: asyncio.Lock | None = None
         """Set once calls run side by side. They take turns to commit, also while one is retried."""
+        self.on_request: Callable[[], None] | None = None
+        """Called while a request waits to join the turn, for a step that would not end by itself."""
         self._waits: set[Interruptible] = set()
         self._time_limit_error: LimitError | None = None
 
@@ -130,9 +132,12 @@ class Run:
         for block in self._waits:
             block.interrupt()
 
-    def interrupt_if_stopped(self) -> None:
+    def follow(self) -> None:
+        """The conversation has changed. Stop waiting, if that calls for it."""
         if self._waits and (self.turn.cancel_reason is not None or not self.owns_turn):
             self.interrupt()
+        if self.on_request and self.conversation.queue.steering:
+            self.on_request()
 
     def time_out(self) -> None:
         seconds = self.agent.limits.seconds
@@ -218,7 +223,8 @@ class Run:
 
         def emit() -> None:
             call = self.turn.calls.get(call_id)
-            if self.owns_turn and (not call_id or (call and call.result is None)):
+            is_running = (call and call.result is None) or call_id in self.turn.branches
+            if self.owns_turn and (is_running or not call_id):
                 line = well_formed(clip(text, _PROGRESS_CHARS))
                 attempt = self.turn.attempts.made + 1
                 self.session.emit(ProgressDelta(line, attempt, call_id, message_id=self.turn.id))

@@ -12,10 +12,10 @@ from agent_fsm.agents.roles import Toolset
 from agent_fsm.core import decisions, lifecycle
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
+from agent_fsm.core.calls import Call
 from agent_fsm.core.errors import IllegalTransitionError, InputError
 from agent_fsm.core.messages import ToolCall, ToolResult
 from agent_fsm.core.progress import may_start
-from agent_fsm.core.turn import Call
 from agent_fsm.core.workflow import deadlines
 from agent_fsm.core.workflow.data import describe, read_back
 from agent_fsm.core.workflow.position import Position, parse_payload
@@ -57,7 +57,7 @@ async def run_tools(run: Run, calls: Sequence[Call]) -> None:
             cleared.append(verdict)
     requests = await run_calls(run, cleared) + requests
     if requests:
-        await run.commit(partial(_pause, run, requests))
+        await run.commit(partial(pause, run, requests))
     elif triggers:
         verdicts = [await before_tool(run, _repaired_move(run, call)) for call in triggers]
         await run.begin(partial(_move, run, triggers, verdicts))
@@ -158,10 +158,10 @@ def _approval(cleared: Cleared) -> ev.Approval:
     return ev.Approval(call.id, call.name, shown)
 
 
-def _pause(run: Run, requests: list[ev.ApprovalRequested], batch: Batch) -> None:
+def pause(run: Run, requests: list[ev.ApprovalRequested], batch: Batch) -> None:
     run.raise_if_stopped()
-    pause = lifecycle.fire(run.conversation.state, "request_approval", message_id=run.turn.id)
-    batch.add([*requests, *pause])
+    move = lifecycle.fire(run.conversation.state, "request_approval", message_id=run.turn.id)
+    batch.add([*requests, *move])
     deadlines.check(batch, run.agent.workflow)
 
 

@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any, get_args
@@ -13,8 +13,9 @@ from agent_fsm.core.chart import Edge
 from agent_fsm.core.errors import ChartError
 from agent_fsm.core.events import WhenBusy
 from agent_fsm.core.messages import is_storable_name
+from agent_fsm.core.workflow.branches import field_faults
 from agent_fsm.core.workflow.exits import contest, passing
-from agent_fsm.core.workflow.parts import State, Transition
+from agent_fsm.core.workflow.parts import Branch, State, Transition
 from agent_fsm.core.workflow.search import Graph
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -73,8 +74,9 @@ def parts(states: Sequence[State], transitions: Sequence[Transition], data: Any)
             yield f"The transition '{transition.trigger}' {fault}."
 
 
-def _state_faults(state: State, fields: Collection[str]) -> Iterator[str]:
-    for field in ("run", "prompt", "into", "final") if state.states else ():
+def _state_faults(state: State, fields: Mapping[str, Any]) -> Iterator[str]:
+    yield from _branch_faults(state, fields)
+    for field in ("run", "branches", "prompt", "into", "final") if state.states else ():
         if getattr(state, field):
             yield f"has children, so it can't have {field}=. Give that to one of them"
     if state.into is not None and not (isinstance(state.into, str) and state.into in fields):
@@ -95,6 +97,30 @@ def _state_faults(state: State, fields: Collection[str]) -> Iterator[str]:
             yield f"needs a function of one argument, the context, as its {field}"
         elif getattr(value, "needs_approval", False):
             yield f"can't ask for approval of its {field}. Make it wait in a state that a by='app' transition leaves"
+
+
+def _branch_faults(state: State, fields: Mapping[str, Any]) -> Iterator[str]:
+    branches, limit = state.branches, state.concurrency
+    if not (isinstance(branches, list | tuple) and all(isinstance(b, Branch) for b in branches)):
+        yield "needs a list as its branches, such as [Branch(agent)]"
+        return
+    if branches and (state.run or state.converses):
+        yield "has branches, so it can't also have run= or a model's settings"
+    if limit is not None and not (isinstance(limit, int) and limit >= 1):
+        yield f"has concurrency={limit!r}. Give a whole number of at least 1, or None"
+    if state.wait not in ("all", "first"):
+        yield f"has wait={state.wait!r}. Use 'all' or 'first'"
+    for branch in branches:
+        if not hasattr(branch.agent, "as_tool"):
+            yield f"needs an Agent in each Branch, not {branch.agent!r}"
+        if branch.each is not None and branch.task is not None:
+            yield "has a branch with both task= and each=. Give one"
+        if branch.each is not None and not _takes_one(branch.each):
+            yield "needs a function of one argument, the data, as a branch's each"
+        is_text = isinstance(branch.task, str) and branch.task.strip()
+        if not (branch.task is None or is_text or _takes_one(branch.task)):
+            yield "needs text, or a function of the data, as a branch's task"
+    yield from field_faults(state, fields)
 
 
 def _takes_one(function: Any) -> bool:
@@ -197,8 +223,8 @@ def shape(
                 yield f"'{name}' is a dead end, as it ends only '{path[-2]}'. Give that a by='auto' transition."
         for transition in exits:
             what = f"The transition '{transition.trigger}' from '{name}'"
-            if state.run and transition.takers == ("model",):
-                yield f"{what} can't be taken: that runs code, so there is no model there. Give it by='auto'."
+            if state.replaces_model and transition.takers == ("model",):
+                yield f"{what} can't be taken: that has code or branches in place of a model. Give it by='auto'."
             elif outer := next((each for each in path[:-1] if transition in own[each]), None):
                 yield f"{what} also has the source '{outer}', which includes that state. List only one."
             elif (name, transition) not in used:

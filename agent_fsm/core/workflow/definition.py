@@ -139,7 +139,7 @@ def _sources(transition: Transition, paths: Mapping[str, tuple[State, ...]]) -> 
     sources: dict[str, None] = {}
     for path in paths.values():
         leaf = path[-1]
-        if leaf.states or leaf.final or (needs_model and leaf.run):
+        if leaf.states or leaf.final or (needs_model and leaf.replaces_model):
             continue
         if all(state.name != transition.target_name for state in path):
             outermost = next(state for state in path if state not in around_target)
@@ -148,7 +148,7 @@ def _sources(transition: Transition, paths: Mapping[str, tuple[State, ...]]) -> 
 
 
 def _listed_tools(path: Sequence[State]) -> list[Any]:
-    if path[-1].run:
+    if path[-1].replaces_model:
         return []
     agent = next((state.agent for state in reversed(path) if state.agent), None)
     return [*(item for state in path for item in state.tools), *getattr(agent, "tools", ())]

@@ -20,7 +20,7 @@ def contest(taker: str, transition: Transition) -> tuple[str, str]:
 
 def passing(state: State, own: Sequence[Transition]) -> Transition | None:
     """The transition that leaves a state at once, if it has nothing to do and an unguarded way out."""
-    if state.run or state.converses or state.states:
+    if state.replaces_model or state.converses or state.states:
         return None
     return next((each for each in own if each.takers == ("auto",) and not each.guard), None)
 
@@ -33,7 +33,13 @@ def exits_of(path: Sequence[State], own: Mapping[str, Sequence[Transition]]) -> 
         for taker in transition.takers:
             exits.setdefault(taker, []).append(transition)
     decided = {contest(taker, each) for taker in exits for each in exits[taker] if not each.guard}
-    idle = {"model", "watch"} if passing(leaf, own[leaf.name]) else {"model"} if leaf.run else set()
+    idle = (
+        {"model", "watch"}
+        if passing(leaf, own[leaf.name])
+        else {"model"}
+        if leaf.replaces_model
+        else set()
+    )
     for parent in reversed(parents):
         if parent.on_enter:  # If that fails, the failure transitions further in don't apply.
             decided.discard(("failure", ""))

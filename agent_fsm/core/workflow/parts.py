@@ -33,6 +33,33 @@ def is_idempotent(function: object) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
+class Branch(Wrapper):
+    """An agent that works on a task, or on several, beside a state's other branches."""
+
+    agent: Any
+    _: KW_ONLY
+    task: str | Callable[[Any], Any] | None = None
+    """Its one task, or a function of the data that gives it. The default is the user's last message."""
+    each: Callable[[Any], Any] | None = None
+    """A function of the data that gives its tasks. Each has a conversation of its own."""
+    into: str | None = None
+    """The field of the data that its results are written to, in the order of their tasks."""
+    optional: bool = False
+    """If a task fails, go on without its result."""
+
+    @property
+    def label(self) -> str:
+        name = self.agent.name or "agent"
+        return (
+            f"{name}{' for each' if self.each else ''}{f' into {self.into}' if self.into else ''}"
+        )
+
+    def wrapped(self) -> Iterable[object]:
+        code: Iterable[object] = self.agent.roles.code()
+        return code
+
+
+@dataclass(frozen=True, eq=False)
 class State:
     """A state of a workflow. Functions may be sync or async, and take the Context."""
 
@@ -48,6 +75,12 @@ class State:
     """Said to the model on entry. Without a prompt or `run`, a state waits for the user."""
     run: Callable[[Any], Any] | None = None
     """Code in place of the model, run on entry and for each message. Text that it returns is the answer."""
+    branches: Sequence[Branch] = ()
+    """Agents that work side by side in place of the model, on entry and for each message."""
+    concurrency: int | None = 32
+    """How many of the branches' tasks may run at once. None is no limit."""
+    wait: Literal["all", "first"] = "all"
+    """With "first", the first answer is the result, and the other tasks are cancelled."""
     model: Any = None
     output_type: Any = None
     """The type of answers here. Code in this or a later state finds the answer at `context.output`."""
@@ -66,6 +99,11 @@ class State:
     @property
     def actions(self) -> list[Callable[[Any], Any]]:
         return [action for action in (self.on_enter, self.run, self.on_exit) if action]
+
+    @cached_property
+    def replaces_model(self) -> bool:
+        """Whether code or branches do its work."""
+        return bool(self.run or self.branches)
 
     @cached_property
     def converses(self) -> bool:

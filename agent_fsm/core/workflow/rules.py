@@ -74,7 +74,7 @@ def prove(
         for subject in _names([state.on_exit]):
             reach[subject].leaving.add(name)
     for name, edges in graph.edges.items():
-        code = _names([states[name].run, *tools[name]])
+        code = _names([states[name].run, *states[name].branches, *tools[name]])
         for subject in (*graph.chart.paths[name], *(edge.trigger for edge in edges), *code):
             reach[subject].within.add(name)
     for rule in rules:

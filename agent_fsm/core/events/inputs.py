@@ -1,0 +1,79 @@
+"""Inputs, which any process may append."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent_fsm.core.attachments import Attachment
+from agent_fsm.core.events.base import Event, WhenBusy
+from agent_fsm.core.messages import Message
+from agent_fsm.core.values import (
+    MoveRequest,
+    Overrides,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class MessageAccepted(Event):
+    """A message joined the queue. One with no text asks the workflow to move, or to start."""
+
+    message_id: str = field(kw_only=True)
+    text: str | None = None
+    images: tuple[str, ...] | None = field(default=None, repr=False)
+    metadata: dict[str, Any] | None = None
+    files: tuple[Attachment, ...] | None = field(default=None, repr=False, kw_only=True)
+    when_busy: WhenBusy | None = None
+    overrides: Overrides | None = None
+    move: MoveRequest | None = None
+    holder: str | None = None
+    """The process that holds the live objects, such as hooks, that came with the message."""
+
+    @property
+    def is_deadline(self) -> bool:
+        """Whether it has no sender, and asks for the move of a deadline that has passed."""
+        return self.move is not None and self.move.visit is not None
+
+
+@dataclass(frozen=True, slots=True)
+class CancelRequested(Event):
+    """Someone asked for the running turn to end."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalDecided(Event):
+    """A person approved or denied a call."""
+
+    approval_id: str
+    approved: bool
+    reason: str | None = None
+    arguments: dict[str, Any] | None = None
+    """Arguments to run the call with, in place of the model's."""
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryImported(Event):
+    """The conversation began with an existing history."""
+
+    messages: tuple[Message, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ConversationLinked(Event):
+    """The conversation serves a tool call or a branch of another one, which drives it."""
+
+    parent: str
+
+
+@dataclass(frozen=True, slots=True)
+class JournalCopied(Event):
+    """All before this was copied, by a fork or an import. No host's claim carries over."""
+
+    resumed: bool
+    """If not, the workflow's deadline lapses and its entry and exit actions count as done."""
+    parent: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AgentAssigned(Event):
+    """A migration gave the conversation to `agent`. Nothing else changed."""

@@ -1,0 +1,31 @@
+"""Events that are published and never stored."""
+
+from dataclasses import dataclass
+
+from agent_fsm.core.events.base import Event
+
+
+@dataclass(frozen=True, slots=True)
+class Delta(Event):
+    """A piece of a reply. `attempt` numbers the model calls of a turn, from 1."""
+
+    text: str
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta(Delta):
+    """A piece of the model's text."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta(Delta):
+    """A piece of the model's reasoning."""
+
+
+@dataclass(frozen=True, slots=True)
+class ProgressDelta(Delta):
+    """A whole line from `context.progress`. It is no part of the reply, and is never merged."""
+
+    call_id: str = ""
+    """The tool call that it is about. It is empty for an action or a hook."""

@@ -1,0 +1,294 @@
+"""Running a state's branches side by side, each as a child conversation.
+
+Theory of operation: the tasks are recorded once. Then one loop starts children while there is room,
+and records each outcome. It stops when the state's result is settled, when every child that is left
+waits for approval, or when a move has been asked for. In that last case the children go on running:
+the executor comes back here if the move is refused, and has them stopped before it is made.
+"""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from pydantic_core import to_json
+
+from agent_fsm.core import events as ev
+from agent_fsm.core.errors import (
+    AgentError,
+    Failure,
+    InputError,
+    LimitError,
+    OutputError,
+    ResumeError,
+    TurnCancelledError,
+)
+from agent_fsm.core.fan_out import FanOut
+from agent_fsm.core.workflow.branches import task_texts, write_results
+from agent_fsm.core.workflow.data import read, read_back
+from agent_fsm.core.workflow.parts import Branch, State
+from agent_fsm.ids import new_call_id
+from agent_fsm.turn import children, user_code
+from agent_fsm.turn.actions import fail_action
+from agent_fsm.turn.budgets import check_costs, check_spending
+from agent_fsm.turn.children import Ending, Pause, Task
+from agent_fsm.turn.family import Spending
+from agent_fsm.turn.run import Run
+from agent_fsm.turn.tools import pause
+
+
+async def run_branches(run: Run, state: State) -> None:
+    try:
+        fan_out = await _fan_out(run, state)
+    except AgentError as error:
+        run.raise_if_stopped()
+        await fail_action(run, "run", error)
+        return
+    pool = _Pool(run, state, fan_out)
+    await pool.work()
+    if pool.verdict or len(pool.outcomes) == len(fan_out.start.tasks):
+        await stop_branches(run, "Another branch settled the state's result.")
+        await _join(run, state, fan_out, pool)
+    elif not _move_is_asked(run):
+        waiting = pool.paused.items()
+        requests = [
+            e for i, paused in waiting for e in paused.requests(fan_out.key(i), run.turn.id)
+        ]
+        await run.commit(partial(pause, run, requests))
+
+
+async def stop_branches(run: Run, reason: str) -> None:
+    """Cancel the branches that have started and not reported, and record how each ended."""
+    if not run.turn.branches:
+        return
+    await run.save()
+    starts = [branch.start for branch in run.turn.branches.values()]
+
+    async def stop(start: ev.BranchStarted) -> None:
+        ending = Ending(None, Spending())
+        try:
+            ending = await children.stop(run, _task(run, start), reason)
+        except AgentError as error:
+            user_code.log_failure("Cancelling a branch", error)
+        _record(run, _finished(run, start, ending, was_stopped=True))
+
+    await asyncio.gather(*map(stop, starts))
+    await run.save()
+
+
+class _Pool:
+    """The branches of one visit, for as long as this run works on them."""
+
+    def __init__(self, run: Run, state: State, fan_out: FanOut) -> None:
+        self.outcomes: dict[int, ev.BranchFinished] = {}
+        self.verdict: ev.BranchFinished | None = None
+        """The outcome that settles the state's result without the rest."""
+        self.paused: dict[int, Pause] = {}
+        self._run, self._state, self._fan_out = run, state, fan_out
+        self._driving: dict[asyncio.Task[Ending | Pause], ev.BranchStarted] = {}
+        self._done: deque[asyncio.Task[Ending | Pause]] = deque()
+        self._wake = asyncio.Event()
+        for event in fan_out.outcomes(run.turn.id).values():
+            self._note(event)
+        started = [branch.start.index for branch in run.turn.branches.values()]
+        in_order = dict.fromkeys([*started, *range(len(fan_out.start.tasks))])
+        self._waiting = deque(index for index in in_order if index not in self.outcomes)
+
+    async def work(self) -> None:
+        run = self._run
+        run.on_request = self._wake.set
+        try:
+            while (self._waiting or self._driving) and not (self.verdict or _move_is_asked(run)):
+                await self._start_more()
+                await self._sleep()
+                await self._collect()
+        finally:
+            run.on_request = None
+            for drive in self._driving:
+                drive.cancel()
+            await asyncio.gather(*self._driving, return_exceptions=True)
+
+    async def _start_more(self) -> None:
+        """The starts share a commit with the outcomes that made room for them."""
+        run, fan_out, running = self._run, self._fan_out, self._run.turn.branches
+        room = min((self._state.concurrency or math.inf) - len(self._driving), len(self._waiting))
+        indexes = [self._waiting.popleft() for _ in range(int(room))]
+        new = [index for index in indexes if fan_out.key(index) not in running]
+        starts = [ev.BranchStarted(i, fan_out.key(i), message_id=run.turn.id) for i in new]
+        await run.begin(lambda _: starts)
+        for index in indexes:
+            branch = running[fan_out.key(index)]
+            task = _task(run, branch.start)
+            drive = asyncio.create_task(
+                user_code.call(run.session, children.drive, run, task, branch.decisions)
+            )
+            drive.add_done_callback(self._on_done)
+            self._driving[drive] = branch.start
+
+    def _on_done(self, drive: asyncio.Task[Ending | Pause]) -> None:
+        self._done.append(drive)
+        self._wake.set()
+
+    async def _sleep(self) -> None:
+        """Until a child reports, a move is asked for, or a deadline passes."""
+        times = [self._run.conversation.timer, *(each.expires for each in self.paused.values())]
+        with self._run.interruptible():
+            await children.wait(
+                self._run.session.clock, self._wake, min(filter(None, times), default=None)
+            )
+        self._wake.clear()
+
+    async def _collect(self) -> None:
+        run = self._run
+        while self._done:
+            drive = self._done.popleft()
+            start, outcome = self._driving.pop(drive), drive.result()
+            if isinstance(outcome, Pause):
+                self.paused[start.index] = outcome
+                continue
+            event = _finished(run, start, outcome, was_stopped=False)
+            _record(run, event)
+            self._note(event)
+            if event.error and event.error.kind == LimitError.__name__:
+                # If the limit is this turn's, it is no failure of one branch.
+                check_spending(run)
+                await check_costs(run)
+        now = run.session.clock.now()
+        for index in [i for i, each in self.paused.items() if (each.expires or math.inf) <= now]:
+            del self.paused[index]
+            self._waiting.appendleft(index)
+
+    def _note(self, event: ev.BranchFinished) -> None:
+        self.outcomes[event.index] = event
+        branch = self._state.branches[self._fan_out.start.tasks[event.index].branch]
+        settles = not branch.optional if event.error else self._state.wait == "first"
+        self.verdict = self.verdict or (event if settles else None)
+
+
+async def _fan_out(run: Run, state: State) -> FanOut:
+    """The visit's tasks, which are recorded now unless an earlier turn or process did that."""
+    visit, turn = run.conversation.visit, run.turn
+    assert visit, "branches run only in a workflow"
+    labels = tuple(branch.label for branch in state.branches)
+    earlier = visit.fan_out.start if visit.fan_out else None
+    if earlier and earlier.branches != labels:
+        await stop_branches(run, "The state's branches have changed.")
+        if not turn.overrides.redo:
+            raise ResumeError(
+                f"The branches of state '{state.name}' have changed since they were started. "
+                "Restore them or, to run all of them anew, call start(redo=True)."
+            )
+    elif visit.fan_out and not _has_new_question(run, state, visit.fan_out.start):
+        return visit.fan_out
+    tasks = []
+    for number, branch in enumerate(state.branches):
+        tasks += [ev.BranchTask(number, text) for text in await _texts(run, state, branch)]
+    start = ev.BranchesStarted(state.name, new_call_id(), labels, tuple(tasks), message_id=turn.id)
+    await run.begin(lambda _: [start])
+    assert visit.fan_out, "the event has been folded"
+    return visit.fan_out
+
+
+def _has_new_question(run: Run, state: State, start: ev.BranchesStarted) -> bool:
+    """Whether branches that take the user's message were started for another than this turn's."""
+    text = run.turn.message.text
+    if text is None or start.message_id == run.turn.id:
+        return False
+    takes_message = [not (branch.each or branch.task) for branch in state.branches]
+    return any(takes_message[task.branch] and task.text != text for task in start.tasks)
+
+
+async def _texts(run: Run, state: State, branch: Branch) -> list[str]:
+    source, workflow = branch.each or branch.task, run.agent.workflow
+    what = f"A branch of state '{state.name}'"
+    if source is None:
+        said = reversed(run.conversation.transcript.messages)
+        from_user = (m for m in said if m.role == "user" and not (m.source or m.withheld))
+        source = next((message.text for message in from_user), "")
+    try:
+        if not callable(source):
+            return task_texts(branch, source)
+        model = workflow.data if workflow else None
+        given = await run.call(what, source, read(model, run.conversation.data) if model else None)
+        return task_texts(branch, given)
+    except InputError as error:
+        raise InputError(f"{what} has no tasks to run. {error}") from error
+    except AgentError:
+        raise
+    except Exception as error:  # A generator runs only now, and an item may have no JSON form.
+        raise user_code.blame(what, error) from error
+
+
+def _task(run: Run, start: ev.BranchStarted) -> Task:
+    """If a deploy has taken the branch's agent away, any will do to cancel it."""
+    visit, workflow = run.conversation.visit, run.agent.workflow
+    assert visit and visit.fan_out, "a branch has a task"
+    recorded = visit.fan_out.start
+    task, state = recorded.tasks[start.index], workflow.find(visit.state) if workflow else None
+    branches: Sequence[Branch] = state.branches if state else ()
+    agent = branches[task.branch].agent if task.branch < len(branches) else run.agent
+    return Task(start.key, agent, task.text, f"task-{start.seq}")
+
+
+def _finished(
+    run: Run, start: ev.BranchStarted, ending: Ending, *, was_stopped: bool
+) -> ev.BranchFinished:
+    reply, (usage, _) = ending
+    status, output, error = ev.Status.ANSWERED, None, None
+    if reply is None or (was_stopped and isinstance(reply.error, TurnCancelledError)):
+        status = ev.Status.CANCELLED
+    elif reply.error:
+        status, error = ev.Status.FAILED, Failure.of(reply.error)
+    else:
+        output = _as_json(reply.text if reply.output is None else reply.output)
+    estimate = ending.spending.estimate
+    return ev.BranchFinished(
+        start.index, start.key, status, output, error, usage, estimate, message_id=run.turn.id
+    )
+
+
+def _as_json(value: object) -> Any:
+    if isinstance(value, str):
+        return value
+    return read_back(to_json(value, by_alias=False, round_trip=True, inf_nan_mode="strings"))
+
+
+def _record(run: Run, event: ev.BranchFinished) -> None:
+    def report(_: object) -> list[ev.Event]:
+        run.account.children.pop(event.key, None)
+        return [event]
+
+    run.record_decision(report)
+
+
+def _move_is_asked(run: Run) -> bool:
+    conversation = run.conversation
+    is_due = conversation.timer is not None and conversation.timer <= run.session.clock.now()
+    return is_due or any(message.move for message in conversation.queue.steering.values())
+
+
+async def _join(run: Run, state: State, fan_out: FanOut, pool: _Pool) -> None:
+    """Write the results, or else fail as a state's `run` does."""
+    counted = [pool.verdict] if pool.verdict else list(pool.outcomes.values())
+    outputs = {each.index: each.output for each in counted if each.error is None}
+    needs_answer = pool.verdict or state.wait == "first"
+    if counted and needs_answer and not outputs:
+        await fail_action(run, "run", _error(state, counted[-1]))
+        return
+    assert run.agent.workflow, "branches run only in a workflow"
+    model, data = run.agent.workflow.data, run.conversation.data
+    try:
+        changes = write_results(state, fan_out.start.tasks, outputs, model, data, run.turn.id)
+    except InputError as error:
+        unfit = OutputError(f"The results of state '{state.name}' can't be written. {error}")
+        await fail_action(run, "run", unfit)
+    else:
+        run.record(*changes, ev.ActionFinished("run", message_id=run.turn.id))
+
+
+def _error(state: State, event: ev.BranchFinished) -> AgentError:
+    assert event.error, "the branch failed"
+    message = f"Branch {event.index + 1} of state '{state.name}' failed: {event.error.message}"
+    return Failure(event.error.kind, message).to_error()
