@@ -200,6 +200,9 @@ class Diagram:
         count = f" \N{MULTIPLICATION SIGN}{self._counts[index]}" if self._counts[index] else ""
         return _lines(self.chart.edges[index].trigger + count)
 
+    def _state_notes(self, state: str) -> list[str]:
+        return [line for note in self.chart.notes.get(state, ()) for line in _lines(note)]
+
     def _head(self, edge: Edge) -> str:
         return self._nodes[edge.target] + (f"_{edge.history}" if edge.history else "")
 
@@ -212,7 +215,7 @@ class Diagram:
     def _mermaid_states(self, parent: str | None) -> Iterator[str]:
         yield from (f"bend{index}[{self._mermaid_caption(index)}]" for index in self._bends_in(parent))
         for state in self.chart.children[parent] if parent else self._outermost:
-            node, label = self._nodes[state], _mermaid_label(_lines(state))
+            node, label = self._nodes[state], _mermaid_label(_lines(state) + self._state_notes(state))
             if children := self.chart.children.get(state):
                 inside = [
                     "direction TB",
@@ -238,7 +241,9 @@ class Diagram:
             node, kind, final = self._nodes[state], self._state_kind(state), state in self.chart.final
             classes = kind + " initial" * (state == states[0]) + " final" * final
             looks = f'id="state-{node[1:]}", class="{classes}", {_dot_colours(kind)}, fillcolor="{_LOOKS[kind].fill}"'
-            label = f"label=<{_dot_text(_lines(state))}>"
+            notes = self._state_notes(state)
+            below = f'<BR/><FONT POINT-SIZE="10"><I>{_dot_text(notes)}</I></FONT>' if notes else ""
+            label = f"label=<{_dot_text(_lines(state))}{below}>"
             if children := self.chart.children.get(state):
                 inside = [
                     f'graph [{looks}, style="rounded,filled", fontname="{_FONT}", labeljust=l, margin=14, {label}]',

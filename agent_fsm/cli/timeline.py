@@ -110,7 +110,9 @@ def _said(event: ev.Event) -> list[Part]:
         case ev.HistoryImported():
             return [(f"· began with a history of {count(len(event.messages), 'message')}", "dim")]
         case ev.ConversationLinked():
-            return [(f"· serves a tool call in {one_line(event.parent)}", "dim")]
+            return [(f"· works for {one_line(event.parent)}", "dim")]
+        case ev.BranchStarted():
+            return [(f"▸ branch {event.index + 1} ", "blue"), (f"in the child {one_line(event.key)}", "dim")]
         case ev.AgentAssigned(agent=ev.Assignment(name=name)):
             return [(f"· now belongs to the agent {one_line(repr(name))}", "dim")]
         case ev.JournalCopied():

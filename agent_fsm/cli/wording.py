@@ -92,6 +92,17 @@ def _left_out(event: ev.ContextTrimmed) -> str:
     return " and ".join(parts) or "any change"
 
 
+def _branch_finished(event: ev.BranchFinished, limit: int | None) -> list[Part]:
+    name, used = f"branch {event.index + 1}", (f" · {tokens(event.usage)}", "dim")
+    if event.status is ev.Status.ANSWERED:
+        output = event.output
+        said = one_line(output, limit) if isinstance(output, str) else as_json(output, limit)
+        return [(f"✓ {name} ", "blue"), said, used]
+    if event.error:
+        return [(f"✗ {name} failed: ", "red"), one_line(event.error.message, limit)]
+    return [(f"· {name} was cancelled", "dim")]
+
+
 def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
     """A line on what the machine did, with long values cut at `limit`. What was said is left to the caller."""
     match event:
@@ -134,6 +145,14 @@ def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
             return [(f"▸ {event.action} of {one_line(event.state)}", "magenta")]
         case ev.ActionFinished(error=error) if error:
             return [(f"✗ {event.action} failed: ", "red"), one_line(error.message)]
+        case ev.BranchesStarted():
+            return [(f"▸ {count(len(event.tasks), 'branch task')} in {one_line(event.state)}", "magenta")]
+        case ev.BranchFinished():
+            return _branch_finished(event, limit)
+        case ev.ApprovalsWithdrawn():
+            return [("· a child's deadline passed, so the calls are no longer waiting", "yellow")]
+        case ev.UsageAdded():
+            return [(f"· also used {tokens(event.usage)}", "dim")]
         case ev.ContextTrimmed():
             return [(f"· trying again without {_left_out(event)}", "dim")]
         case ev.HistorySummarised():

@@ -5,7 +5,7 @@ fires the one `transitions.Machine` on a throwaway cursor. That machine is flat.
 innermost states, each with its own edges and then those of its parents.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -66,11 +66,14 @@ class Chart:
         edges: Iterable[Edge],
         final: Iterable[str] = (),
         parents: Mapping[str, str] | None = None,
+        notes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.name = name
         self.states = tuple(states)
         self.edges = tuple(edges)
         self.final = frozenset(final)
+        self.notes = notes or {}
+        """The lines that a diagram shows under a state's name."""
         self.paths: dict[str, tuple[str, ...]] = {}
         """For each state, the names from its outermost parent in to itself."""
         self.children: dict[str, list[str]] = {}

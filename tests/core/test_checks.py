@@ -49,7 +49,7 @@ DONE = Transition("done", "A", "End")
             "'late' .* shadowed",
         ),
         ([State("A"), END], [DONE, Transition("x", "A", "End", by="auto")], {}, "'done' .* shadowed: 'x'"),
-        ([State("A", run=print), END], [DONE], {}, "no model there"),
+        ([State("A", run=print), END], [DONE], {}, "in place of a model"),
         ([A, END], [Transition("done", "A", "End", guard=async_guard)], {}, "plain function"),
         ([A, END], [Transition("done", "A", "End", guard="os.system")], {}, "plain function"),
         ([A, END], [Transition("done", "A", "End", by="tool")], {}, "by='tool'"),

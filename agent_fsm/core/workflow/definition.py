@@ -67,6 +67,7 @@ class Workflow:
             (_edge(source, transition) for source, transition in arrows),
             (name for name, state in self.states.items() if state.final),
             {name: path[-2].name for name, path in every.items() if len(path) > 1},
+            {name: _branch_notes(state) for name, state in self.states.items() if state.branches},
         )
         self.parents = {name: self.chart.paths[name][:-1] for name in self.paths}
         self.endings = {state.name for state in states if state.final}
@@ -159,6 +160,11 @@ def _edge(source: str, transition: Transition) -> Edge:
     if isinstance(transition.target, History):
         history = "deep" if transition.target.deep else "shallow"
     return Edge(source, transition.trigger, transition.target_name, _note(transition), history)
+
+
+def _branch_notes(state: State) -> list[str]:
+    lines = [f"|| {branch.label}" for branch in state.branches]
+    return [*lines, "until the first answer"] if state.wait == "first" else lines
 
 
 def _note(transition: Transition) -> str:

@@ -15,6 +15,8 @@ const tag = (name, words) => h(`span.tag.${name}`, words);
 const withheld = (isSo) => isSo && tag("bad", "withheld");
 const progress = (line) => line && h("div.progress", unmasked(line.slice(0, 500)));
 const move = (e) => [h("span.node", e.source), h("span.arrow", e.trigger), h("span.node.target", e.target)];
+const link = (id, words) => h("a", { href: `#${encodeURIComponent(id)}` }, words);
+const branchLink = (e, session) => link(`${session.id}/${e.key}`, `Branch ${e.index + 1}`);
 const note = (...words) => ["note", h("div.head", ...words)];
 
 const startOfHistory = (e) => `the first ${e.first ? count(e.first, "message") : count(e.exchanges, "exchange")}`;
@@ -97,6 +99,22 @@ const ROWS = {
     if (!e.error) return ["note minor", h("div.head", `Turn ${e.status}`)];
     return ["failure", head(`Turn ${e.status}`), failure(e.error)];
   },
+  BranchesStarted(e) {
+    const tasks = e.tasks.map((task, index) => `${index + 1}. ${task.text.slice(0, 200)}`);
+    return ["workflow", head(`${count(e.tasks.length, "task")} side by side`), code(tasks.join("\n"))];
+  },
+  BranchStarted(e, call, session) {
+    const title = head(branchLink(e, session), !call.BranchFinished && tag("busy", "running"));
+    return [call.BranchFinished ? "tool minor" : "tool", title, progress(session.progress.get(e.key))];
+  },
+  BranchFinished(e, _, session) {
+    const title = head(branchLink(e, session), e.status !== "answered" && tag("bad", e.status), facts(tokens(e.usage)));
+    return ["tool", title, failure(e.error), e.output != null && code(typeof e.output === "string" ? e.output : json(e.output))];
+  },
+  ApprovalsWithdrawn: () => note("A child's deadline passed, so the calls are no longer waiting"),
+  UsageAdded: (e) => note("Also used", facts(tokens(e.usage))),
+  TimerSet: (e) => ["note minor", h("div.head", e.at ? `The timer is set for ${date(e.at)}` : "The timer is off")],
+  ChildProgressed: () => ["note minor", h("div.head", "A child made progress after a crash")],
   ActionStarted: (e) => note("Runs", h("code", e.action), `of ${e.state}`),
   ActionFinished(e) {
     if (e.error) return ["failure", head(`${e.action} failed`), failure(e.error)];
@@ -123,14 +141,13 @@ const ROWS = {
     const files = e.messages.map((message) => attachments(message, session));
     return [...note(`Began with ${count(e.messages.length, "message")}`), code(lines.join("\n")), files];
   },
-  ConversationLinked: (e) =>
-    note("Serves a tool call in", h("a", { href: `#${encodeURIComponent(e.parent)}` }, e.parent)),
+  ConversationLinked: (e) => note("Works for", link(e.parent, e.parent)),
   AgentAssigned: (e) => note("Now belongs to the agent", h("code", json(e.agent?.name))),
   JournalCopied: () => note("Everything above was forked or imported"),
 };
 
 export function row(event, session) {
-  const call = session.calls.get(event.approval_id ?? event.call_id ?? event.result?.call_id) ?? {};
+  const call = session.calls.get(event.approval_id ?? event.call_id ?? event.result?.call_id ?? event.key) ?? {};
   const [kind, ...content] = ROWS[event.type]?.(event, call, session) ?? note(event.type);
   const time = h("time", { title: `Event ${event.seq}, ${date(event.time)}` }, clock(event.time));
   const element = h("div", { className: `row ${kind}` }, time, h("i"), h("div.body", ...content));

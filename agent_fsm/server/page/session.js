@@ -96,13 +96,13 @@ export class Session {
     for (const event of events) {
       if (event.seq) {
         this.events.push(event);
-        const id = event.approval?.id ?? event.approval_id ?? event.call_id ?? event.result?.call_id;
+        const id = event.approval?.id ?? event.approval_id ?? event.call_id ?? event.result?.call_id ?? event.key;
         if (id) this.calls.set(id, { ...this.calls.get(id), [event.type]: event });
         for (const call of event.message?.tool_calls ?? []) this.calls.set(call.id, { asked: call });
         const endsTurn = event.type === "TurnEnded" && event.message_id === this.draft?.message_id;
         if (endsTurn || ENDS_DRAFT.has(event.type)) this.draft = null;
         if (event.type !== "MessageAccepted") this.progress.delete("");
-        if (event.result) this.progress.delete(id);
+        if (event.result || event.type === "BranchFinished") this.progress.delete(id);
       } else if (event.type === "ProgressDelta") {
         this.progress.set(event.call_id, event.text);
       } else if (event.type.endsWith("Delta")) {
