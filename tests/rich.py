@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from agent_fsm import (
     Agent,
     AssistantMessage,
+    Branch,
     Cancel,
     Citation,
     Context,
@@ -30,6 +31,7 @@ from agent_fsm.testing import ScriptedModel, call
 
 class Notes(BaseModel):
     keys: list[str] = []
+    results: list[str] = []
 
 
 def rich_agent(effects, *, first_time=False, renamed=False):
@@ -68,6 +70,8 @@ def rich_agent(effects, *, first_time=False, renamed=False):
             "tools": [call("charge"), call("lookup"), ToolCall("charge", "{", server_id="s", echo={"a": [1]})],
             "approve": [call("charge"), call("refund"), call("refund")],
             "delegate": call("expert", task="approve"),
+            "consult": call("consult"),
+            "fan": call("fan"),
             "stuck": call("stuck"),
             "refuse": ModelError("no"),
             "move": call("close"),
@@ -78,16 +82,31 @@ def rich_agent(effects, *, first_time=False, renamed=False):
         tool(effect("lookup"), name="lookup", idempotent=True),
         tool(effect("refund"), name="refund", needs_approval=True),
     ]
-    expert = Agent(ScriptedModel([decide], repeat=True), tools=tools).as_tool("expert", "Ask.")
+    helper = Agent(ScriptedModel([decide], repeat=True), tools=tools)
+    expert = helper.as_tool("expert", "Ask.")
+
+    async def consult():
+        return (await helper.run("Hello")).text
+
+    hurried = helper.replace(
+        workflow=Workflow(
+            [State("Busy", instructions="Work."), State("Late", final=True)],
+            [Transition("hurry", "Busy", "Late", after=10**9)],
+            data=Notes,
+        )
+    )
+    branches = [Branch(hurried, each=lambda _: ["approve", "refuse"], into="results", optional=True)]
     last = "Idle" if renamed else "Waiting"
     desk = "Front" if renamed else "Desk"
     workflow = Workflow(
         [
-            State("Serving", states=[State("Open")], on_exit=effect("exit")),
+            State("Serving", states=[State("Open"), State("Fan", branches=branches)], on_exit=effect("exit")),
             State("Closing", run=effect("run")),
             State(desk, states=[State(last, on_enter=effect("enter"), prompt="goodbye")]),
         ],
         [
+            Transition("fan", "Open", "Fan"),
+            Transition("join", "Fan", "Open", by="auto"),
             Transition("close", "Open", "Closing"),
             Transition("closed", "Closing", last, by="auto"),
             Transition("reopen", desk, History("Serving"), by="app", after=10**10),
@@ -98,7 +117,7 @@ def rich_agent(effects, *, first_time=False, renamed=False):
     writer = ScriptedModel([*([ModelError("no")] if first_time else []), "So far."], repeat=True)
     agent = Agent(
         ScriptedModel([decide], repeat=True),
-        tools=[*tools, stuck, expert],
+        tools=[*tools, stuck, expert, consult],
         workflow=workflow,
         hooks=Hooks(turn_start=lambda *_: None, before_model=screen),
         retry=RetryPolicy(first_wait=0),
@@ -132,6 +151,9 @@ async def play(host_for, effects):
         await machine.approve(first.id, arguments={})
         await machine.deny(second.id, "Once is enough.")
         await machine.submit("delegate")
+        await approve_all(machine)
+        await machine.submit("consult")
+        await machine.submit("fan")
         await approve_all(machine)
         await machine.submit("stuck")
         await reached.wait()

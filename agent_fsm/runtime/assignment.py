@@ -17,7 +17,7 @@ class Fit(Enum):
     NEEDS_SWAP = auto()
     """It was run with `machine.agent` set, and that has not been set here."""
     NEEDS_PARENT = auto()
-    """It serves a tool call, and only that call knows its agent."""
+    """It is a child, and only its parent knows its agent."""
 
 
 def fit(conversation: Conversation, names: Collection[str], *, swapped: bool) -> Fit:

@@ -35,7 +35,7 @@ from agent_fsm.runtime.publisher import Publisher
 from agent_fsm.runtime.resources import Phase, Resources
 from agent_fsm.runtime.scheduler import Scheduler
 from agent_fsm.turn import user_code
-from agent_fsm.turn.family import Account, Caller
+from agent_fsm.turn.family import Caller
 
 T = TypeVar("T")
 
@@ -239,14 +239,10 @@ class Session:
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self.resources.loop.spawn(work)
 
-    async def open_child(self, key: str, agent: Agent[Any], caller: Caller) -> "Session":
-        child: Session = await self.resources.open_session(f"{self.id}/{key}")
+    async def open_child(self, agent: Agent[Any], caller: Caller) -> "Session":
+        child: Session = await self.resources.open_session(caller.child_id)
         child.swapped_agent, child.caller = agent, caller
         return child
-
-    @property
-    def account(self) -> Account | None:
-        return self.scheduler.run.account if self.scheduler.run else None
 
     # Waiting.
 
@@ -316,7 +312,7 @@ class Session:
         if conversation.timer:
             self.watch_deadline()
         if self.caller:
-            self.caller.follow(events)
+            self.caller.follow(conversation, events)
         for event in events:
             if type(event) is ev.TurnEnded:
                 self._on_outcome(event.message_id)

@@ -9,6 +9,7 @@ from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.ids import new_id
 from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.runtime.session import Session
 from agent_fsm.turn import user_code
@@ -21,7 +22,8 @@ async def run_once(agent: Agent[Any], text: str, **options: Any) -> Reply[Any]:
     if caller is None:
         return await _answer(ChatAgentStateMachine(agent), text, options)
     machine = ChatAgentStateMachine(agent, clock=caller.session.clock)
-    with _paid_by(caller, machine._session):
+    options["message_id"] = options.get("message_id") or new_id()
+    with _paid_by(caller, machine._session, options["message_id"]):
         return await _answer(machine, text, options)
 
 
@@ -46,21 +48,15 @@ def _calling_run() -> Run | None:
 
 
 @contextmanager
-def _paid_by(caller: Run, session: Session) -> Iterator[None]:
+def _paid_by(caller: Run, session: Session, task_id: str) -> Iterator[None]:
     """Count a conversation's spending toward a turn's. This may be in a sync tool's thread."""
-    conversation, unreported = session.conversation, caller.account.children
-
-    def spending() -> Spending:
-        own = Spending(conversation.usage, conversation.tokens)
-        return own.plus(session.account.unreported()) if session.account else own
 
     def report(_: Conversation) -> list[ev.Event]:
-        unreported.pop(session.id, None)
-        total = spending()
+        caller.account.clear(session.id)
+        total = Spending(session.conversation.usage, session.conversation.tokens)
         return [ev.UsageAdded(total.usage, total.estimate, message_id=caller.turn.id)]
 
-    session.caller = caller.as_caller("")
-    unreported[session.id] = spending
+    session.caller = caller.as_caller(session.id, task_id, "")
     try:
         yield
     finally:

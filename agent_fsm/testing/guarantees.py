@@ -40,6 +40,10 @@ def broken_guarantees(journal: Sequence[ev.Event]) -> Iterator[str]:
                 in_line.pop(event.message_id, None)
             case ev.ToolStarted() if event.call_id in finished:
                 yield f"The finished call of '{event.name}' ran again at event {event.seq}."
+            case ev.BranchStarted() if event.key in finished:
+                yield f"Branch {event.index + 1} had been answered, and ran again at event {event.seq}."
+            case ev.BranchFinished(status=ev.Status.ANSWERED):
+                finished.add(event.key)
             case ev.ToolFinished():
                 finished.add(event.result.call_id)
     if state != AgentState.READY:

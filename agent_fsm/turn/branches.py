@@ -257,7 +257,7 @@ def _as_json(value: object) -> Any:
 
 def _record(run: Run, event: ev.BranchFinished) -> None:
     def report(_: object) -> list[ev.Event]:
-        run.account.children.pop(event.key, None)
+        run.account.clear(run.child_id(event.key))
         return [event]
 
     run.record_decision(report)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from agent_fsm.core.bills import in_dollars
 from agent_fsm.core.errors import ConfigurationError, LimitError
 from agent_fsm.core.usage import Usage
+from agent_fsm.turn.family import Account
 from agent_fsm.turn.run import Run
 
 
@@ -22,7 +23,7 @@ def check_spending(run: Run) -> None:
     for account in run.account.lineage():
         limits = account.limits
         if limits.bounds_tokens:
-            unreported = account.unreported().tokens
+            unreported = account.unreported_tokens
             for used, limit, unit in (
                 (account.turn.spent.tokens, limits.tokens, "tokens"),
                 (
@@ -33,15 +34,15 @@ def check_spending(run: Run) -> None:
             ):
                 if limit is not None and used + unreported >= limit:
                     raise LimitError(f"The turn reached its limit of {limit} {unit}.")
-    for name, dollars, usage in _cost_limits(run):
+    for name, dollars, usage, account in _cost_limits(run):
         if not usage.needs_price_list:
-            _check_cost(name, dollars, usage.cost)
+            _check_cost(name, dollars, usage.cost, account)
 
 
 async def check_costs(run: Run) -> None:
     """Raise if a cost limit has been reached, or can't be kept."""
-    for name, limit, usage in list(_cost_limits(run)):
-        _check_cost(name, limit, await cost_of(usage))
+    for name, limit, usage, account in _cost_limits(run):
+        _check_cost(name, limit, await cost_of(usage), account)
 
 
 def bounds_tokens(run: Run) -> bool:
@@ -57,13 +58,14 @@ async def cost_of(usage: Usage) -> float | None:
     return await asyncio.to_thread(lambda: usage.cost) if usage.needs_price_list else usage.cost
 
 
-def _check_cost(name: str, limit: float, cost: float | None) -> None:
+def _check_cost(name: str, limit: float, cost: float | None, account: Account) -> None:
     whose = "turn" if name == "cost" else "conversation"
     if cost is None:
         raise ConfigurationError(
             f"Limits({name}=) can't be kept: this {whose} has a model call whose cost is unknown, "
             "as it had no price or no reported usage. Agent(prices=) gives later calls a price."
         )
+    cost = round(cost + account.unreported_dollars, 10)
     if cost >= limit:
         raise LimitError(
             f"The {whose} reached its cost limit of {in_dollars(limit)}, "
@@ -71,14 +73,13 @@ def _check_cost(name: str, limit: float, cost: float | None) -> None:
         )
 
 
-def _cost_limits(run: Run) -> Iterator[tuple[str, float, Usage]]:
+def _cost_limits(run: Run) -> Iterator[tuple[str, float, Usage, Account]]:
     for account in run.account.lineage():
         limits = account.limits
         if limits.bounds_cost:
-            unreported = account.unreported().usage
             for name, limit, usage in (
                 ("cost", limits.cost, account.turn.spent.usage),
                 ("conversation_cost", limits.conversation_cost, account.conversation.usage),
             ):
                 if limit is not None:
-                    yield name, limit, unreported + usage
+                    yield name, limit, usage, account

@@ -119,7 +119,8 @@ class _Finish:
         assert self.result and isinstance(self.outcome, Report), (
             "a call that is paused has not finished"
         )
-        run.account.children.pop(self.scope.call_id, None)
+        if self.outcome.spending:
+            run.account.clear(run.child_id(self.scope.call_id))
         return [*changes, self.outcome.finished(self.result, self.seconds, run.turn.id)]
 
 

@@ -63,13 +63,15 @@ async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> 
         while conversation.current and conversation.state is not AgentState.AWAITING_APPROVAL:
             await child.wait_for_reply(conversation.current.message_id)
         if reply := _final_reply(child, task):
-            return Ending(reply, _spending(child, task))
+            return Ending(reply, spent_on(child.conversation, task.message_id))
         # One that had passed before the input can't be taken, or it would have been.
         timer = conversation.timer if (conversation.timer or 0) > looked_at else None
         if conversation.turn:
             return Pause(conversation.turn.pending_approvals, timer)
         if timer is None:
-            return Ending(child.reply(task.message_id), _spending(child, task))
+            return Ending(
+                child.reply(task.message_id), spent_on(child.conversation, task.message_id)
+            )
         await wait(clock, asyncio.Event(), timer)
 
 
@@ -78,12 +80,13 @@ async def stop(run: Run, task: Task, reason: str) -> Ending:
     child = await _open(run, task)
     while message := child.conversation.current:
         await child.cancel(message.message_id, reason)
-    return Ending(_final_reply(child, task), _spending(child, task))
+    return Ending(_final_reply(child, task), spent_on(child.conversation, task.message_id))
 
 
 async def _open(run: Run, task: Task) -> Child:
-    child = await run.session.open_child(task.key, task.agent, run.as_caller(task.key))
-    run.account.children[task.key] = partial(_spending, child, task)
+    caller = run.as_caller(run.child_id(task.key), task.message_id, task.key)
+    child = await run.session.open_child(task.agent, caller)
+    caller.note_spending(child.conversation)
     return child
 
 
@@ -118,10 +121,6 @@ def _final_reply(child: Child, task: Task) -> Reply[Any] | None:
             return reply
     is_over = ids and conversation.current is None and conversation.timer is None
     return child.reply(task.message_id) if is_over else None
-
-
-def _spending(child: Child, task: Task) -> Spending:
-    return spent_on(child.conversation, task.message_id, child.account)
 
 
 async def wait(clock: Clock, event: asyncio.Event, deadline: float | None) -> None:

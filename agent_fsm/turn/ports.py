@@ -10,17 +10,13 @@ from agent_fsm.clock import Clock
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch, Decide
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.turn.family import Account, Caller
+from agent_fsm.turn.family import Caller
 
 T = TypeVar("T")
 
 
 class Child(Protocol):
     """A conversation that serves a tool call or a branch of another."""
-
-    @property
-    def account(self) -> Account | None:
-        """That of its turn, while it runs here."""
 
     @property
     def conversation(self) -> Conversation: ...
@@ -68,4 +64,4 @@ class TurnSession(Protocol):
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run something that may outlast the turn, but not the host."""
 
-    async def open_child(self, key: str, agent: Agent[Any], caller: Caller) -> Child: ...
+    async def open_child(self, agent: Agent[Any], caller: Caller) -> Child: ...

@@ -91,11 +91,20 @@ class Run:
         caller = self.session.caller
         return {**caller.prices, **self.agent.prices} if caller else self.agent.prices
 
-    def as_caller(self, key: str) -> Caller:
-        progress = partial(self._progress, key)
+    def child_id(self, key: str) -> str:
+        return f"{self.session.id}/{key}"
+
+    def as_caller(self, child_id: str, task_id: str, progress_id: str) -> Caller:
         self.commit_lock = self.commit_lock or asyncio.Lock()
         return Caller(
-            self.account, copy_context(), progress, self._note_success, self.deps, self.prices
+            self.account,
+            child_id,
+            task_id,
+            copy_context(),
+            partial(self._progress, progress_id),
+            self._note_success,
+            self.deps,
+            self.prices,
         )
 
     def _note_success(self) -> None:

@@ -13,6 +13,7 @@ from temporalio.client import Client, WorkflowExecutionStatus
 
 from agent_fsm import (
     AgentHost,
+    Branch,
     Hooks,
     MemoryStore,
     SQLiteStore,
@@ -29,6 +30,8 @@ from agent_fsm.stores.postgres import PostgresStore, pool
 from agent_fsm.testing import ScriptedModel, call
 from benchmarks.drill_audit import audit
 from tests import services
+from tests.runtime.test_branches import Worker, fan, topics
+from tests.runtime.test_children import payer
 from tests.support import Gate, agent_for, assert_sound, echo, texts, until
 
 ROOT = Path(__file__).parents[2]
@@ -210,6 +213,29 @@ async def test_a_deadline_is_a_temporal_timer_and_needs_no_client(cluster):
             await until(lambda: machine.workflow_state == "Late")
             history = await workflow_of(host, "c").fetch_history()
     assert any(event.HasField("timer_fired_event_attributes") for event in history.events)
+
+
+async def test_branches_outlive_their_worker_and_a_paused_ones_deadline_fires(cluster):
+    helper, paid = Worker(held="c"), []
+    agent = fan(
+        Branch(helper.agent, each=topics, into="found"), Branch(payer(paid, seconds=1.5), into="one"), concurrency=1
+    )
+    async with cluster.client(agent) as host:
+        machine = await host.open("c")
+        async with cluster.worker(agent):
+            ticket = await machine.submit("Go.")
+            await helper.reached()
+        helper.gates.clear()
+        async with cluster.worker(agent):
+            assert (await ticket).pending_approvals
+            await until(lambda: machine.workflow_state == "Done")
+    assert (machine.workflow_data.found, machine.workflow_data.one) == (["A", "B", "C", "D"], "Too late.")
+    assert helper.asked == {"a": 1, "b": 1, "c": 2, "d": 1} and not paid
+
+
+async def test_a_deadline_cancels_branches_that_are_running(cluster):
+    async with cluster.both(fan(Branch(Worker(held="a").agent, each=topics), after=0.5)) as host:
+        assert (await (await host.open("c")).process_message("Go.")).text == "Left."
 
 
 async def test_the_deadlines_of_a_state_and_of_its_parent_fire_in_order(cluster):

@@ -36,9 +36,9 @@ async def test_an_export_comes_back_whole_with_its_linked_conversations(exported
     original, data = exported
     (tmp_path / "rich.jsonl").write_bytes(saved(data))
     assert await Archive(store).import_file(tmp_path / "rich.jsonl", "copy") == "copy"
-    parent, child = await store.list()
-    assert (parent.id, child.parent) == ("copy", "copy")
-    for info in (parent, child):
+    parent, *children = await store.list()
+    assert [parent.id, *(child.parent for child in children)] == ["copy"] * 4
+    for info in (parent, *children):
         assert (await store.read(info.id))[:-1] == await original.read(info.id.replace("copy", "rich"))
     with pytest.raises(errors.ConflictError, match="already a conversation 'copy'"):
         await Archive(store).import_file(tmp_path / "rich.jsonl", "copy")

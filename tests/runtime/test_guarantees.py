@@ -14,6 +14,7 @@ from agent_fsm import (
     Agent,
     AgentError,
     AgentHost,
+    Branch,
     Context,
     History,
     Hooks,
@@ -50,6 +51,8 @@ BEHAVIOURS = {
     "screenshot": lambda: [call("screenshot"), call("work")],
     "move": lambda: [call("sign_out"), call("work")],
     "aside": lambda: [call("aside"), call("work")],
+    "fan": lambda: [call("fan"), call("work")],
+    "consult": lambda: [call("consult"), call("work")],
     "cut": lambda: ["half an", TransientModelError("cut")],
     "truncated": lambda: ["half an", errors.TruncatedError("length")],
     "final": lambda: ModelError("no"),
@@ -68,6 +71,7 @@ HOSTS = st.sampled_from([0, 0, 1])
 class Data(BaseModel):
     notes: list[str] = []
     count: int = 0
+    results: list[str | None] = []
 
 
 def repeat_back(request):
@@ -157,21 +161,9 @@ class Interleavings(RuleBasedStateMachine):
             await ticks(2)
             return replace(result, text=result.text.replace(SECRET, ""))
 
-        steps = [State("Ask", instructions="Ask."), State("Confirmed", on_enter=effect)]
-        inside = [State("Flow", states=steps, on_exit=effect), State("Aside")]
-        workflow = Workflow(
-            [State("In", states=inside, on_exit=effect), State("Out", instructions="Out.", on_enter=effect)],
-            [
-                Transition("confirm", "Ask", "Confirmed", by="user"),
-                Transition("forget", "Confirmed", "Ask", after=SESSION_SECONDS / 2),
-                Transition("aside", "Flow", "Aside"),
-                Transition("back", "Aside", History("Flow"), by="user"),
-                Transition("expire", "In", "Out", after=SESSION_SECONDS),
-                Transition("sign_out", "In", "Out"),
-                Transition("sign_in", ["In", "Out"], History("In", deep=True), by="app"),
-            ],
-            data=Data,
-        )
+        async def consult():
+            return (await child.run("Advise.")).text
+
         model = ScriptedModel([lambda _: BEHAVIOURS[self.plan.popleft() if self.plan else "answer"]()], repeat=True)
         guards = Hooks(turn_start=check, before_model=lambda *_: ticks(2), after_model=check, after_tool=redact)
         hooks = guards if self.is_guarded else ()
@@ -179,7 +171,39 @@ class Interleavings(RuleBasedStateMachine):
         child = Agent(
             model, tools=tools, hooks=hooks, tool_concurrency=concurrency, retry=RetryPolicy(attempts=2, first_wait=0)
         )
-        tools = [*tools, child.as_tool("child", "Helps.")]
+        hurried = child.replace(
+            workflow=Workflow(
+                [State("Busy", instructions="Work."), State("Late", instructions="Stop.")],
+                [Transition("hurry", "Busy", "Late", after=SESSION_SECONDS / 4), Transition("rest", "Late", "Busy")],
+                data=Data,
+            )
+        )
+        branches = [
+            Branch(hurried, each=lambda _: ["a", "b"], into="results", optional=True),
+            Branch(child, task="c", into="results"),
+        ]
+        steps = [State("Ask", instructions="Ask."), State("Confirmed", on_enter=effect)]
+        inside = [
+            State("Flow", states=steps, on_exit=effect),
+            State("Aside"),
+            State("Fan", branches=branches, concurrency=concurrency),
+        ]
+        workflow = Workflow(
+            [State("In", states=inside, on_exit=effect), State("Out", instructions="Out.", on_enter=effect)],
+            [
+                Transition("confirm", "Ask", "Confirmed", by="user"),
+                Transition("forget", "Confirmed", "Ask", after=SESSION_SECONDS / 2),
+                Transition("aside", "Flow", "Aside"),
+                Transition("back", "Aside", History("Flow"), by="user"),
+                Transition("fan", "Flow", "Fan"),
+                Transition("join", "Fan", "Ask", by="auto"),
+                Transition("expire", "In", "Out", after=SESSION_SECONDS),
+                Transition("sign_out", "In", "Out"),
+                Transition("sign_in", ["In", "Out"], History("In", deep=True), by="app"),
+            ],
+            data=Data,
+        )
+        tools = [*tools, consult, hurried.as_tool("child", "Helps.")]
         return child.replace(name="desk", tools=tools, workflow=workflow if self.has_chart else None)
 
     async def start_host(self, which):
@@ -282,7 +306,7 @@ class Interleavings(RuleBasedStateMachine):
             stored = self.store._journals.get("c", [])
             assert live.seq <= len(stored)
             replayed = Conversation.replay(stored[: live.seq])
-            for part in ("state", "transcript", "visit", "data", "outcomes", "agent"):
+            for part in ("state", "transcript", "visit", "data", "outcomes", "agent", "timer"):
                 assert getattr(replayed, part) == getattr(live, part)
             assert (live.state == "Ready") == (not live.unsettled)
 
@@ -338,6 +362,7 @@ class Interleavings(RuleBasedStateMachine):
         if conversation.visit:
             check_writes(journal, Data(**conversation.data))
             check_deadlines(journal)
+            check_branches(journal)
             check_moves(journal)
 
 
@@ -347,6 +372,18 @@ def check_writes(journal, data):
     noted = [result for result in succeeded if result.name in ("work", "risky")]
     assert all(result.withheld or result.text == note for result, note in zip(noted, data.notes, strict=True))
     assert data.count == sum(result.name == "count" for result in succeeded)
+
+
+def check_branches(journal):
+    """No move leaves a branch running, and a join has every result."""
+    conversation = Conversation()
+    for event in journal:
+        conversation.apply(event)
+        if isinstance(event, events.StateChanged) and event.chart == "workflow":
+            assert not conversation.turn.branches
+            if event.trigger == "join":
+                assert len(conversation.data["results"]) == 3 and conversation.data["results"][2].endswith(ANSWER)
+    assert conversation.timer is None
 
 
 def check_deadlines(journal):

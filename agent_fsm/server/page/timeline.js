@@ -65,7 +65,8 @@ function redraw(event) {
 /** Redraw the rows that later news has changed: a call's result or progress, or that a message is withheld. */
 function redrawStale({ events, calls, progress, withheld }) {
   const redrawCall = (id) => redraw(calls.get(id)?.ToolStarted ?? calls.get(id)?.BranchStarted);
-  for (const { type, result } of events.slice(shown.count)) if (type === "ToolFinished") redrawCall(result.call_id);
+  for (const { type, result, key } of events.slice(shown.count))
+    if (type === "ToolFinished" || type === "BranchFinished") redrawCall(key ?? result.call_id);
   for (const [id, line] of progress) if (line !== shown.progress?.get(id)) redrawCall(id);
   for (const id of withheld.slice(shown.withheld))
     redraw(events.find((event) => event.type === "MessageAccepted" && event.message_id === id));
