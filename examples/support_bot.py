@@ -1,4 +1,4 @@
-"""A shop's support chat: identify the customer, help, refund with approval, and escalate when that is overdue.
+"""A shop's support chat: a session that times out, and refunds that the customer confirms and a person approves.
 
 python examples/support_bot.py --model openai:gpt-5-mini    # Say: Sign in as ada@example.com, PIN 4821
 """
@@ -12,9 +12,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from agent_fsm import Agent, Context, Model, State, ToolError, Transition, Workflow, cli, only_after, tool
+from agent_fsm import Agent, Context, History, Model, State, ToolError, Transition, Workflow, cli, only_between, tool
 
 MAX_TRIES = 3
+SIGNED_OUT = "You are signed out. To go on, give your email address and PIN."
 SAMPLE_SHOP = """
 CREATE TABLE IF NOT EXISTS customers (email TEXT PRIMARY KEY, pin TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, email TEXT, item TEXT, price TEXT, refund_key TEXT);
@@ -26,7 +27,7 @@ INSERT OR IGNORE INTO orders (id, email, item, price) VALUES (1001, 'ada@example
 
 
 class Case(BaseModel):
-    email: str = ""  # Only `sign_in` writes it, so nothing that the model says can reach another customer's orders.
+    email: str = ""  # Only `sign_in` fills it, so nothing that the model says can reach another customer's orders.
     failed_tries: int = 0
     order: int | None = None
 
@@ -62,15 +63,34 @@ def sign_in(email: str, pin: str, context: ShopContext) -> str:
 
 
 @tool(idempotent=True)
+def sign_out(context: ShopContext) -> str:
+    context.data.email, context.data.order = "", None  # `failed_tries` stays, or signing out would buy more guesses.
+    return SIGNED_OUT
+
+
+def since_sign_out(messages: list) -> list:
+    """What the model sees. An earlier session has the customer's orders, and the PIN to sign in again with."""
+    ends = [n + 1 for n, each in enumerate(messages) if each.role == "assistant" and each.text == SIGNED_OUT]
+    return messages[max(ends, default=0) :]
+
+
+@tool(idempotent=True)
 def list_orders(context: ShopContext) -> str:
     """List the customer's orders."""
     orders = sql(context, "SELECT id, item, price, refund_key FROM orders WHERE email = ?", context.data.email)
     return "\n".join(f"Order {id}: {item}, {price}{', refunded' if key else ''}" for id, item, price, key in orders)
 
 
+@tool(idempotent=True)
+def ask_to_confirm(context: ShopContext) -> str:
+    return f"Shall I ask for a refund of order {context.data.order}?"
+
+
 @tool(needs_approval=True, idempotent=True)
 def refund(order: int, context: ShopContext) -> str:
     """Refund an order, given its number."""
+    if order != context.data.order:
+        raise ToolError(f"The customer confirmed order {context.data.order}, and no other.")
     # After a crash this call runs again with the same key, and finds its own refund. Any other call finds none.
     statement = """UPDATE orders SET refund_key = ?
         WHERE id = ? AND email = ? AND (refund_key IS NULL OR refund_key = ?) RETURNING price"""
@@ -95,30 +115,57 @@ def locked_out(case: Case) -> bool:
     return case.failed_tries >= MAX_TRIES
 
 
+ORDERS = State(
+    "Orders",
+    states=[
+        State("Verified", instructions="Help the customer with their orders.", tools=[list_orders]),
+        State("Confirming", run=ask_to_confirm),
+        State("Deciding", instructions=lambda context: f"Does the customer want order {context.data.order} refunded?"),
+    ],
+)
 WORKFLOW = Workflow(
     states=[
         State("Identify", instructions="Ask for an email and PIN.", tools=[sign_in], on_enter=create_sample_shop),
-        State("Verified", instructions="Help the customer with their orders.", tools=[list_orders]),
+        State("Session", states=[ORDERS, State("Aside", instructions="Answer, then offer to go back to the order.")]),
+        # Outside the session, whose timeout would deny an approval that still has time.
         State("Refunding", prompt=lambda context: f"Refund order {context.data.order}.", tools=[refund]),
+        # A `run` is tried until it succeeds. As the session's `on_exit`, a cancel could skip it.
+        State("SignedOut", run=sign_out),
         State("Escalated", run=open_ticket, final=True),
         State("Closed", instructions="Say goodbye.", final=True),
     ],
     transitions=[
-        Transition("verify", "Identify", "Verified", by="auto", guard=signed_in),
+        Transition("verify", "Identify", "Session", by="auto", guard=signed_in),
         Transition("lock_out", "Identify", "Escalated", by="auto", guard=locked_out),
-        Transition("start_refund", "Verified", "Refunding", payload=RefundRequest, description="Ask for a refund."),
-        Transition("escalate", "Verified", "Escalated", description="The customer asks for a human."),
-        Transition("close", "Verified", "Closed", description="The customer says goodbye."),
-        Transition("settled", "Refunding", "Verified", by="auto"),
+        # A refund: the customer answers a question, and then a person approves.
+        Transition("start_refund", "Verified", "Confirming", payload=RefundRequest, description="Ask for a refund."),
+        Transition("replied", "Confirming", "Deciding", by="user"),
+        Transition("confirm", "Deciding", "Refunding", description="The customer said yes to this refund."),
+        Transition("decline", "Deciding", "Verified", description="The customer said no, or means another order."),
+        Transition("settled", "Refunding", "Session", by="auto"),
         Transition("overdue", "Refunding", "Escalated", after=timedelta(hours=1)),
+        # A digression: the next message goes back to where the customer was.
+        Transition("digress", "Orders", "Aside", description="The customer asks about something other than orders."),
+        Transition("resume", "Aside", History("Orders"), by="user"),
+        # The ways out of a session, from any state in it.
+        Transition("expire", "Session", "SignedOut", after=timedelta(minutes=30)),
+        Transition("sign_out", "Session", "SignedOut", description="The customer asks to sign out."),
+        Transition("escalate", "Session", "Escalated", description="The customer asks for a human."),
+        Transition("close", "Session", "Closed", description="The customer says goodbye."),
+        Transition("forgotten", "SignedOut", "Identify", by="auto"),
     ],
     data=Case,
-    rules=[only_after(refund, "Verified"), only_after(list_orders, "Verified")],
+    rules=[
+        only_between(list_orders, "Verified", "SignedOut"),
+        only_between(refund, "Verified", "SignedOut"),
+        only_between(refund, "Deciding", "Verified"),  # Each refund needs an answer of its own.
+    ],
 )
 
 
 def make_agent(model: Model | str, database: Path) -> Agent:
-    return Agent(model, instructions="You are a shop's support agent. Be brief.", workflow=WORKFLOW, deps=database)
+    instructions = "You are a shop's support agent. Be brief."
+    return Agent(model, instructions=instructions, workflow=WORKFLOW, memory=since_sign_out, deps=database)
 
 
 MODEL = os.environ.get("AGENT_FSM_MODEL") or "local:HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -30,23 +30,30 @@ def fresh(tmp_path):
     return folder
 
 
-async def test_the_support_bot_refunds_only_the_customers_order(example, fresh):
+async def test_the_support_bot_refunds_only_the_confirmed_order_and_then_forgets_the_customer(example, fresh):
     replies = {
         "I am Ada": [call("sign_in", email="ada@example.com", pin="4821"), "Hello."],
         "Refund my kettle": [call("start_refund", order=1001)],
-        "Refund order 1001.": [call("refund", order=1001), call("refund", order=1003), "Done."],
+        "When do you open?": [call("digress"), "At nine."],
+        "Yes": [call("confirm")],
+        "Refund order 1001.": [call("refund", order=1001), call("refund", order=1002), "Done."],
     }
-    refunds = set()
+    refunds, states = set(), set()
 
     def invariant(machine):
         if machine.agent.deps.exists():
             with closing(sqlite3.connect(machine.agent.deps)) as database:
                 refunds.add(tuple(id for (id,) in database.execute("SELECT id FROM orders WHERE refund_key NOT NULL")))
         assert sum(message.text.startswith("Refunded") for message in machine.history) <= 1
+        states.add(machine.workflow_state)
+        assert "Session" not in machine.workflow_path
+        if machine.workflow_state == "Identify":
+            assert machine.workflow_data.email == ""
 
-    make, steps = example("support_bot").make_agent, ["I am Ada", "Refund my kettle", timedelta(hours=2)]
+    make = example("support_bot").make_agent
+    steps = ["I am Ada", "Refund my kettle", "When do you open?", "Yes", timedelta(hours=2), "Still there?"]
     await fault_sweep(lambda model: make(model, fresh() / "shop.db"), steps, replies, invariant)
-    assert refunds == {(), (1001,)}
+    assert refunds == {(), (1001,)} and states == {"Identify", "Escalated"}
 
 
 async def test_the_pipeline_writes_every_row_or_nothing(example, fresh):
