@@ -27,6 +27,7 @@ from agent_fsm import (
     tool,
 )
 from agent_fsm.testing import ScriptedModel, call
+from tests.support import Gate, until
 
 
 class Notes(BaseModel):
@@ -132,6 +133,30 @@ async def approve_all(machine):
     while machine.pending_approvals:
         await asyncio.gather(machine.approve(machine.pending_approvals[0].id), return_exceptions=True)
         await machine.wait_until_idle()
+
+
+async def lose_a_child(host_for):
+    """In the conversation "lost", a child goes on after a crash, and then its approval lapses."""
+    gate = Gate()
+    late = Workflow(
+        [State("Busy", instructions="Work."), State("Late", run=lambda _: "Late.", final=True)],
+        [Transition("hurry", "Busy", "Late", after=0.3)],
+    )
+    tools = [tool(lambda: 1, name="work"), tool(lambda: 1, name="pay", needs_approval=True)]
+    payer = Agent(ScriptedModel([call("pay")]), tools=tools, workflow=late)
+    child = Agent(
+        ScriptedModel([gate, call("work"), call("payer", task="Pay."), "Done."]),
+        tools=[*tools, payer.as_tool("payer", "Pays.")],
+    )
+    agent = Agent(ScriptedModel([call("child", task="Go."), "Done."]), tools=[child.as_tool("child", "Works.")])
+    host = host_for(agent)
+    await (await host.open("lost")).submit("Go.")
+    await gate.reached.wait()
+    await host.aclose(grace=0)
+    async with host_for(agent) as host:
+        machine = await host.open("lost")
+        await host.recover()
+        await until(lambda: machine.current_state == "Ready")
 
 
 async def play(host_for, effects):

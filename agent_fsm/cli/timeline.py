@@ -111,8 +111,11 @@ def _said(event: ev.Event) -> list[Part]:
             return [(f"· began with a history of {count(len(event.messages), 'message')}", "dim")]
         case ev.ConversationLinked():
             return [(f"· works for {one_line(event.parent)}", "dim")]
+        case ev.BranchesStarted():
+            tasks = [f"\n{number}. {one_line(task.text, 200)}" for number, task in enumerate(event.tasks, 1)]
+            return [*wording.describe(event), *tasks]
         case ev.BranchStarted():
-            return [(f"▸ branch {event.index + 1} ", "blue"), (f"in the child {one_line(event.key)}", "dim")]
+            return [(f"▸ branch {event.index + 1} ", "blue"), (f"in the conversation …/{one_line(event.key)}", "dim")]
         case ev.AgentAssigned(agent=ev.Assignment(name=name)):
             return [(f"· now belongs to the agent {one_line(repr(name))}", "dim")]
         case ev.JournalCopied():

@@ -1,5 +1,7 @@
 """A conversation as it happens."""
 
+from dataclasses import replace
+
 from agent_fsm.cli import wording
 from agent_fsm.cli.terminal import Part, Screen
 from agent_fsm.core import events as ev
@@ -22,6 +24,7 @@ class View:
         self._open: Screen | None = None
         """The screen whose last line is unfinished."""
         self._moves: list[ev.StateChanged] = []
+        self._branches: dict[str, int] = {}
 
     def show(self, event: ev.Event) -> None:
         match event:
@@ -62,6 +65,11 @@ class View:
                 self._end_line()
             case ev.ApprovalRequested():
                 pass
+            case ev.BranchStarted():
+                self._branches[event.key] = event.index
+            case ev.ProgressDelta() if event.call_id in self._branches:
+                named = replace(event, text=f"branch {self._branches[event.call_id] + 1}: {event.text}")
+                self._note(wording.describe(named, _EXCERPT))
             case _:
                 self._note(wording.describe(event, _EXCERPT))
 

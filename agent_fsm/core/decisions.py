@@ -19,6 +19,7 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
+from agent_fsm.core.turn import Turn
 
 
 def work_in_hand(conversation: Conversation) -> ev.MessageAccepted | None:
@@ -53,6 +54,10 @@ def accept(
         events += cancel(conversation, [busy_with.message_id], "Interrupted by a newer message.")
         if conversation.turn is None and len(waiting) == 1:
             state = AgentState.READY
+    elif message.move and conversation.turn and conversation.turn.branches:
+        events += _end_pause(
+            conversation, conversation.turn.id
+        )  # A move does not wait for branches.
     events.append(message)
     if state is AgentState.READY:
         events += lifecycle.fire(state, "enqueue", message_id=message.message_id)
@@ -86,7 +91,7 @@ def keep_deadline(conversation: Conversation, message: ev.MessageAccepted | None
 
 
 def decide(conversation: Conversation, decisions: list[ev.ApprovalDecided]) -> list[ev.Event]:
-    """Record decisions, and let the turn go on once no call is left waiting."""
+    """Record decisions, and let the turn go on once a step, or a branch, has all of its own."""
     turn = conversation.turn
     pending = [request.id for request in turn.pending_approvals] if turn else []
     for decision in decisions:
@@ -95,25 +100,44 @@ def decide(conversation: Conversation, decisions: list[ev.ApprovalDecided]) -> l
                 f"No call is waiting for approval {decision.approval_id!r}: it is unknown or "
                 f"already decided. Waiting now: {', '.join(pending) or 'none'}."
             )
-    if turn is None or not decisions or len(decisions) < len(pending):
-        return [*decisions]
-    return [*decisions, *_end_pause(conversation, turn.id)]
+    if turn is None or not decisions:
+        return []
+    decided = {decision.approval_id for decision in decisions}
+    is_free = [
+        all(request.id in decided for request in each.pending_approvals)
+        for each in turn.waiting.values()
+    ]
+    goes_on = any(is_free) if turn.branches else all(is_free)
+    return [*decisions, *(_end_pause(conversation, turn.id) if goes_on else ())]
 
 
 def watch_children(conversation: Conversation, now: float) -> list[ev.Event]:
     """Have a paused turn woken for its children's next deadline or, if that has passed, wake it."""
     turn = conversation.turn
-    expires = turn.expires if turn and conversation.state is AgentState.AWAITING_APPROVAL else None
-    if turn is None or expires is None:
+    if turn is None or conversation.state is not AgentState.AWAITING_APPROVAL:
+        return []
+    expires = min((each.expires for each in turn.waiting.values() if each.expires), default=None)
+    if expires is None:
         return []
     if expires <= now:
-        return [ev.ApprovalsWithdrawn(message_id=turn.id), *_end_pause(conversation, turn.id)]
+        return [*withdraw_expired(turn, now), *_end_pause(conversation, turn.id)]
     is_sooner = conversation.timer is None or expires < conversation.timer
     return [ev.TimerSet(expires, message_id=turn.id)] if is_sooner else []
 
 
+def withdraw_expired(turn: Turn, now: float) -> list[ev.Event]:
+    """Branches wait each for itself. The calls of a step are asked for together, so all of them go."""
+    return [
+        ev.ApprovalsWithdrawn(id, message_id=turn.id)
+        for id, each in turn.waiting.items()
+        if turn.calls or (each.expires and each.expires <= now)
+    ]
+
+
 def _end_pause(conversation: Conversation, turn_id: str) -> list[ev.Event]:
     """Children that run watch their own deadlines, so the timer goes back to the workflow's."""
+    if conversation.state is not AgentState.AWAITING_APPROVAL:
+        return []
     events = lifecycle.fire(conversation.state, "decide", message_id=turn_id)
     deadline = conversation.visit.deadline if conversation.visit else None
     own = deadline.at if deadline else None

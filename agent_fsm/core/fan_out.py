@@ -27,11 +27,21 @@ class FanOut:
 
     def outcomes(self, turn_id: str) -> dict[int, ev.BranchFinished]:
         """By task, in the order in which they came: every answer, and this turn's failures."""
-        found = []
-        link = self._finished
+        return {
+            event.index: event
+            for event in self._events()
+            if event.status is ev.Status.ANSWERED
+            or (event.status is ev.Status.FAILED and event.message_id == turn_id)
+        }
+
+    def unanswered_keys(self) -> list[str]:
+        """The children that have reported without an answer, and that a later turn would go on with."""
+        last = {event.key: event.status for event in self._events()}
+        return [key for key, status in last.items() if status is not ev.Status.ANSWERED]
+
+    def _events(self) -> list[ev.BranchFinished]:
+        events, link = [], self._finished
         while link:
             event, link = link
-            is_failure = event.status is ev.Status.FAILED and event.message_id == turn_id
-            if is_failure or event.status is ev.Status.ANSWERED:
-                found.append(event)
-        return {event.index: event for event in reversed(found)}
+            events.append(event)
+        return events[::-1]

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from agent_fsm.core import events as ev
-from agent_fsm.core.calls import Call, RunningBranch
+from agent_fsm.core.calls import Approvals, Call, RunningBranch
 from agent_fsm.core.errors import (
     ContentFilterError,
     ContextOverflowError,
@@ -150,10 +150,9 @@ class Turn:
         return self.calls or self.branches
 
     @property
-    def expires(self) -> float | None:
-        """The soonest deadline of a child that waits for a decision."""
-        waiting = (call for call in self._askers.values() if call.pending_approvals)
-        return min((call.expires for call in waiting if call.expires), default=None)
+    def waiting(self) -> dict[str, Approvals]:
+        """The calls, or the branches, that wait for a decision."""
+        return {id: each for id, each in self._askers.items() if each.pending_approvals}
 
     def preview(self) -> "Turn":
         """A copy to fold further events into. It leaves out the answers, which decide nothing."""
@@ -243,7 +242,7 @@ class Turn:
             case ev.ApprovalRequested():
                 self._askers[event.call_id] = self._askers[event.call_id].after(event)
             case ev.ApprovalsWithdrawn():
-                self._askers.update({id: each.after(event) for id, each in self._askers.items()})
+                self._askers[event.call_id] = self._askers[event.call_id].after(event)
                 return
             case ev.BranchStarted():
                 self.branches[event.key] = RunningBranch(event)

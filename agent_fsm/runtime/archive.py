@@ -99,11 +99,10 @@ class Archive:
         while end < len(events) and events[end].continues:
             end += 1
         family = {id: events[:end]}
-        turn = Conversation.replay(family[id]).turn
-        for call in turn.calls.values() if turn and resume else ():
-            # An agent that was called and has not answered goes on from where it has got to, and repeats nothing.
-            child = f"{id}/{call.call.id}"
-            if call.is_running and await self._store.read(child, limit=1):
+        for key in _unfinished_children(Conversation.replay(family[id]), resume):
+            # It goes on from where it has got to, and repeats nothing.
+            child = f"{id}/{key}"
+            if await self._store.read(child, limit=1):
                 family |= {
                     member: await self.events(member) for member in await self._family(child)
                 }
@@ -176,6 +175,16 @@ class Archive:
             copies.items()
         ):  # The parent comes last, so it never lacks a child.
             await self._store.append(name, journal)
+
+
+def _unfinished_children(conversation: Conversation, resume: bool) -> set[str]:
+    """The keys of the children that a copy may go on with. Branches outlast their turn, and calls don't."""
+    turn, visit = conversation.turn, conversation.visit
+    keys = set(visit.fan_out.unanswered_keys() if visit and visit.fan_out else ())
+    if turn:
+        keys |= turn.branches.keys()
+        keys |= {id for id, call in turn.calls.items() if resume and call.is_running}
+    return keys
 
 
 def _settled(

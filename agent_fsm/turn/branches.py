@@ -2,7 +2,7 @@
 
 Theory of operation: the tasks are recorded once. Then one loop starts children while there is room,
 and records each outcome. It stops when the state's result is settled, when every child that is left
-waits for approval, or when a move has been asked for. In that last case the children go on running:
+waits for a decision, or when a move has been asked for. In that last case the children go on running:
 the executor comes back here if the move is refused, and has them stopped before it is made.
 """
 
@@ -15,7 +15,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
+from agent_fsm.core.batch import Batch
 from agent_fsm.core.errors import (
     AgentError,
     Failure,
@@ -40,6 +42,7 @@ from agent_fsm.turn.tools import pause
 
 
 async def run_branches(run: Run, state: State) -> None:
+    await _refuse_if_changed(run, state)
     try:
         fan_out = await _fan_out(run, state)
     except AgentError as error:
@@ -51,12 +54,20 @@ async def run_branches(run: Run, state: State) -> None:
     if pool.verdict or len(pool.outcomes) == len(fan_out.start.tasks):
         await stop_branches(run, "Another branch settled the state's result.")
         await _join(run, state, fan_out, pool)
-    elif not _move_is_asked(run):
-        waiting = pool.paused.items()
-        requests = [
-            e for i, paused in waiting for e in paused.requests(fan_out.key(i), run.turn.id)
-        ]
-        await run.commit(partial(pause, run, requests))
+    else:
+        await run.commit(partial(_pause_if_stuck, run))
+
+
+def _pause_if_stuck(run: Run, batch: Batch) -> None:
+    """Pause, unless a decision or a request has just come."""
+    turn = batch.conversation.turn
+    if (
+        turn
+        and turn.branches
+        and len(turn.waiting) == len(turn.branches)
+        and not _move_is_asked(run)
+    ):
+        pause(run, [], batch)
 
 
 async def stop_branches(run: Run, reason: str) -> None:
@@ -85,7 +96,7 @@ class _Pool:
         self.outcomes: dict[int, ev.BranchFinished] = {}
         self.verdict: ev.BranchFinished | None = None
         """The outcome that settles the state's result without the rest."""
-        self.paused: dict[int, Pause] = {}
+        self._paused = {key: run.turn.branches[key].start.index for key in run.turn.waiting}
         self._run, self._state, self._fan_out = run, state, fan_out
         self._driving: dict[asyncio.Task[Ending | Pause], ev.BranchStarted] = {}
         self._done: deque[asyncio.Task[Ending | Pause]] = deque()
@@ -94,21 +105,27 @@ class _Pool:
             self._note(event)
         started = [branch.start.index for branch in run.turn.branches.values()]
         in_order = dict.fromkeys([*started, *range(len(fan_out.start.tasks))])
-        self._waiting = deque(index for index in in_order if index not in self.outcomes)
+        set_aside = {*self.outcomes, *self._paused.values()}
+        self._waiting = deque(index for index in in_order if index not in set_aside)
 
     async def work(self) -> None:
         run = self._run
-        run.on_request = self._wake.set
+        run.on_change = self._on_change
         try:
+            await self._collect()
             while (self._waiting or self._driving) and not (self.verdict or _move_is_asked(run)):
                 await self._start_more()
                 await self._sleep()
                 await self._collect()
         finally:
-            run.on_request = None
+            run.on_change = None
             for drive in self._driving:
                 drive.cancel()
             await asyncio.gather(*self._driving, return_exceptions=True)
+
+    def _on_change(self) -> None:
+        if self._paused or self._run.conversation.queue.steering:
+            self._wake.set()
 
     async def _start_more(self) -> None:
         """The starts share a commit with the outcomes that made room for them."""
@@ -132,8 +149,9 @@ class _Pool:
         self._wake.set()
 
     async def _sleep(self) -> None:
-        """Until a child reports, a move is asked for, or a deadline passes."""
-        times = [self._run.conversation.timer, *(each.expires for each in self.paused.values())]
+        """Until a child reports, an input comes, or a deadline passes."""
+        paused = (self._run.turn.branches[key].expires for key in self._paused)
+        times = [self._run.conversation.timer, *paused]
         with self._run.interruptible():
             await children.wait(
                 self._run.session.clock, self._wake, min(filter(None, times), default=None)
@@ -146,7 +164,8 @@ class _Pool:
             drive = self._done.popleft()
             start, outcome = self._driving.pop(drive), drive.result()
             if isinstance(outcome, Pause):
-                self.paused[start.index] = outcome
+                run.record(*outcome.requests(start.key, run.turn.id))
+                self._paused[start.key] = start.index
                 continue
             event = _finished(run, start, outcome, was_stopped=False)
             _record(run, event)
@@ -155,10 +174,12 @@ class _Pool:
                 # If the limit is this turn's, it is no failure of one branch.
                 check_spending(run)
                 await check_costs(run)
-        now = run.session.clock.now()
-        for index in [i for i, each in self.paused.items() if (each.expires or math.inf) <= now]:
-            del self.paused[index]
-            self._waiting.appendleft(index)
+        if self._paused:
+            await run.begin(_withdraw_expired)
+            for key in [
+                key for key in self._paused if not run.turn.branches[key].pending_approvals
+            ]:
+                self._waiting.appendleft(self._paused.pop(key))
 
     def _note(self, event: ev.BranchFinished) -> None:
         self.outcomes[event.index] = event
@@ -167,21 +188,40 @@ class _Pool:
         self.verdict = self.verdict or (event if settles else None)
 
 
+def _withdraw_expired(batch: Batch) -> list[ev.Event]:
+    turn = batch.conversation.turn
+    return decisions.withdraw_expired(turn, batch.now) if turn else []
+
+
+def _has_changed(state: State, start: ev.BranchesStarted) -> bool:
+    """Whether a deploy has changed the state's branches since they were given their tasks."""
+    if len(state.branches) != len(start.branches):
+        return True
+    pairs = zip(state.branches, start.branches, strict=True)
+    return any(label not in map(each.label_as, each.agent.names) for each, label in pairs)
+
+
+async def _refuse_if_changed(run: Run, state: State) -> None:
+    """It is no failure of the state's work, so the conversation stays for the code to be put right."""
+    fan_out = run.conversation.visit.fan_out if run.conversation.visit else None
+    if fan_out and _has_changed(state, fan_out.start) and not run.turn.overrides.redo:
+        raise ResumeError(
+            f"The branches of state '{state.name}' have changed since they were started. "
+            "Restore them or, to run all of them anew, call start(redo=True)."
+        )
+
+
 async def _fan_out(run: Run, state: State) -> FanOut:
     """The visit's tasks, which are recorded now unless an earlier turn or process did that."""
     visit, turn = run.conversation.visit, run.turn
     assert visit, "branches run only in a workflow"
+    earlier = visit.fan_out
+    if earlier and not (
+        _has_changed(state, earlier.start) or _has_new_question(run, state, earlier.start)
+    ):
+        return earlier
+    await stop_branches(run, "The state's branches have changed.")
     labels = tuple(branch.label for branch in state.branches)
-    earlier = visit.fan_out.start if visit.fan_out else None
-    if earlier and earlier.branches != labels:
-        await stop_branches(run, "The state's branches have changed.")
-        if not turn.overrides.redo:
-            raise ResumeError(
-                f"The branches of state '{state.name}' have changed since they were started. "
-                "Restore them or, to run all of them anew, call start(redo=True)."
-            )
-    elif visit.fan_out and not _has_new_question(run, state, visit.fan_out.start):
-        return visit.fan_out
     tasks = []
     for number, branch in enumerate(state.branches):
         tasks += [ev.BranchTask(number, text) for text in await _texts(run, state, branch)]
@@ -202,11 +242,15 @@ def _has_new_question(run: Run, state: State, start: ev.BranchesStarted) -> bool
 
 async def _texts(run: Run, state: State, branch: Branch) -> list[str]:
     source, workflow = branch.each or branch.task, run.agent.workflow
-    what = f"A branch of state '{state.name}'"
+    what = f"The {'each' if branch.each else 'task'} of a branch in state '{state.name}'"
     if source is None:
         said = reversed(run.conversation.transcript.messages)
         from_user = (m for m in said if m.role == "user" and not (m.source or m.withheld))
-        source = next((message.text for message in from_user), "")
+        source = next((message.text for message in from_user), None)
+        if source is None:
+            raise InputError(
+                f"{what} is the user's message, and there is none. Give it task= or each=."
+            )
     try:
         if not callable(source):
             return task_texts(branch, source)
@@ -214,7 +258,7 @@ async def _texts(run: Run, state: State, branch: Branch) -> list[str]:
         given = await run.call(what, source, read(model, run.conversation.data) if model else None)
         return task_texts(branch, given)
     except InputError as error:
-        raise InputError(f"{what} has no tasks to run. {error}") from error
+        raise InputError(f"{what} can't be used. {error}") from error
     except AgentError:
         raise
     except Exception as error:  # A generator runs only now, and an item may have no JSON form.
@@ -265,7 +309,8 @@ def _record(run: Run, event: ev.BranchFinished) -> None:
 
 def _move_is_asked(run: Run) -> bool:
     conversation = run.conversation
-    is_due = conversation.timer is not None and conversation.timer <= run.session.clock.now()
+    deadline = conversation.visit.deadline if conversation.visit else None
+    is_due = deadline is not None and deadline.at <= run.session.clock.now()
     return is_due or any(message.move for message in conversation.queue.steering.values())
 
 

@@ -57,6 +57,11 @@ async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> 
     """Start or resume a child, and wait until it has ended or paused. Cancelling this leaves it running."""
     child, clock = await _open(run, task), run.session.clock
     conversation = child.conversation
+    if conversation.seq and not conversation.knows(task.message_id):
+        if reply := _final_reply(child, task):  # A fork may have copied an answer from later on.
+            return Ending(reply, Spending())
+        # It goes ahead of any deadline that passed while the child was stopped, so that counts for it.
+        await child.commit(lambda batch: batch.decide(partial(_inputs, run, task, decided)))
     while True:
         looked_at = clock.now()
         await child.append_input(partial(_inputs, run, task, decided))
@@ -96,8 +101,10 @@ def _inputs(
     """The task if the child has not had it, or else the decisions that it waits for."""
     if not child.knows(task.message_id):
         link = [] if child.seq else [ev.ConversationLinked(run.session.id)]
+        # One that was stopped while it waited for a deadline has nothing to hear again.
+        last_task = next((o for o in reversed(child.outcomes.values()) if o.turn), None)
         message = ev.MessageAccepted(
-            task.text,
+            None if last_task and last_task.error is None else task.text,
             metadata=run.turn.message.metadata,
             overrides=ev.Overrides(redo=True) if run.turn.overrides.redo else None,
             message_id=task.message_id,
@@ -115,9 +122,9 @@ def _final_reply(child: Child, task: Task) -> Reply[Any] | None:
     """The first answer or failure. A turn that gave neither may be followed by a deadline's."""
     conversation = child.conversation
     ids = messages_from(conversation, task.message_id)
-    for reply in map(child.reply, ids):
+    for reply in map(child.reply, conversation.outcomes):
         has_lapsed = reply.status is ev.Status.CANCELLED and reply.message_id != task.message_id
-        if reply.text or (reply.error and not has_lapsed):
+        if reply.text or (reply.error and reply.message_id in ids and not has_lapsed):
             return reply
     is_over = ids and conversation.current is None and conversation.timer is None
     return child.reply(task.message_id) if is_over else None

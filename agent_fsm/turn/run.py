@@ -64,8 +64,8 @@ class Run:
         self._unsaved: list[Sequence[Event] | Decide] = []
         self.commit_lock: asyncio.Lock | None = None
         """Set once calls run side by side. They take turns to commit, also while one is retried."""
-        self.on_request: Callable[[], None] | None = None
-        """Called while a request waits to join the turn, for a step that would not end by itself."""
+        self.on_change: Callable[[], None] | None = None
+        """Tells a step that follows the conversation's inputs to look at them again."""
         self._waits: set[Interruptible] = set()
         self._time_limit_error: LimitError | None = None
 
@@ -145,8 +145,8 @@ class Run:
         """The conversation has changed. Stop waiting, if that calls for it."""
         if self._waits and (self.turn.cancel_reason is not None or not self.owns_turn):
             self.interrupt()
-        if self.on_request and self.conversation.queue.steering:
-            self.on_request()
+        if self.on_change:
+            self.on_change()
 
     def time_out(self) -> None:
         seconds = self.agent.limits.seconds

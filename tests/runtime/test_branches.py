@@ -254,6 +254,10 @@ async def test_branches_that_a_deploy_has_changed_are_not_mixed_with_the_old_one
     machine = ChatAgentStateMachine(without_failure_transition(Branch(Worker(failing="c").agent, each=topics)))
     with pytest.raises(ModelError):
         await machine.start()
+    renamed = Worker(failing="d").agent.replace(name="new", former_names=[""])
+    machine.agent = without_failure_transition(Branch(renamed, each=topics))
+    with pytest.raises(ModelError, match="No d"):
+        await machine.start()
     machine.agent = without_failure_transition(Branch(Worker().agent, task="x", into="one"))
     with pytest.raises(errors.ResumeError, match="have changed"):
         await machine.start()
@@ -292,6 +296,7 @@ async def test_approvals_surface_on_the_parent_and_outlive_a_restart(store):
     async with AgentHost(agent, store=store) as host:
         machine = await host.open("c")
         assert (await machine.deny(first.id, "No.")).pending_approvals == (second,)
+        assert len(await journal(machine, events.BranchFinished)) == 3
         assert (await machine.approve(second.id, arguments={"name": "e"})).text == "Done."
         assert paid == ["e"] and [text[-4:] for text in machine.workflow_data.found] == ["a", " No.", "c", "paid"]
         await at_rest(store)
@@ -314,13 +319,15 @@ async def test_a_branchs_deadline_fires_by_itself(store, paused):
         assert machine.workflow_data.one == "Too late."
 
 
-@pytest.mark.parametrize("how", ["cancel", "deadline"])
+@pytest.mark.parametrize("how", ["cancel", "deadline", "fire"])
 async def test_a_paused_branch_is_cancelled_with_its_parent(store, how):
     paid, clock = [], FakeClock()
     async with AgentHost(fan(Branch(payer(paid)), after=10), store=store, clock=clock) as host:
         machine = await host.open("c")
         await machine.process_message("Go.")
-        await (machine.cancel() if how == "cancel" else clock.advance(10))
+        await {"cancel": machine.cancel, "deadline": lambda: clock.advance(10), "fire": lambda: machine.fire("leave")}[
+            how
+        ]()
         await machine.wait_until_idle()
         assert not paid and machine.workflow_state == ("Work" if how == "cancel" else "Left")
         await at_rest(store)
@@ -350,6 +357,60 @@ async def test_a_fork_goes_on_with_its_own_copies_of_the_branches(store):
             assert fork.workflow_data.found == ["A", "B", "C", "D"]
         gate.open()
     assert worker.asked == {"a": 1, "b": 1, "c": 1, "d": 3}
+
+
+async def test_an_approved_branch_goes_on_without_its_siblings_whether_they_wait_or_work(store):
+    paid, clock, busy = [], FakeClock(), Worker(held="a")
+    payers = [Branch(payer(paid, seconds=45), task="Pay.", into="found") for _ in range(3)]
+    async with AgentHost(fan(*payers, Branch(busy.agent, task="a")), store=store, clock=clock) as host:
+        machine = await host.open("c")
+        await machine.submit("Go.")
+        await until(lambda: len(machine.pending_approvals) == 3)
+        approving = asyncio.create_task(machine.approve(machine.pending_approvals[0].id))
+        await until(lambda: paid and machine.current_state == "Processing")
+        busy.gates["a"].open()
+        second, _ = (await approving).pending_approvals
+        assert len((await machine.approve(second.id)).pending_approvals) == 1 and len(paid) == 2
+        await clock.advance(45)
+        await machine.wait_until_idle()
+        assert sorted(machine.workflow_data.found) == ["Paid.", "Paid.", "Too late."]
+        await at_rest(store)
+
+
+async def test_the_first_branch_to_be_approved_wins_alone():
+    paid = []
+    machine = ChatAgentStateMachine(fan(*[Branch(payer(paid), into="one") for _ in range(3)], wait="first"))
+    _, second, _ = (await machine.process_message("Go.")).pending_approvals
+    assert (await machine.approve(second.id)).text == "Done." and len(paid) == 1 and not machine.pending_approvals
+
+
+async def test_a_child_that_was_stopped_while_it_waited_for_a_deadline_goes_on_from_there():
+    ran, clock = [], FakeClock()
+    states = [State("Soak", run=lambda _: ran.append(1)), State("Live", run=lambda _: "Live.", final=True)]
+    soaker = agent_for(workflow=Workflow(states, [Transition("soaked", "Soak", "Live", after=45)]))
+    machine = ChatAgentStateMachine(fan(Branch(soaker, into="one")), clock=clock)
+    await machine.submit("Go.")
+    await until(lambda: any(when == clock.now() + 45 for when, _ in clock._timers.values()))
+    await machine.cancel()
+    await clock.advance(45)
+    await machine.start()
+    assert machine.workflow_data.one == "Live." and ran == [1]
+
+
+@pytest.mark.parametrize("resume", [False, True])
+async def test_a_fork_repeats_no_tool_that_a_branch_has_run(store, resume):
+    ran, gate = [], Gate()
+    worker = agent_for(call("work"), gate, "ok", repeat=True, tools=[tool(lambda: ran.append(1), name="work")])
+    async with AgentHost(fan(Branch(worker, into="one")), store=store) as host:
+        await (await host.open("c")).submit("Go.")
+        await gate.reached.wait()
+        await host.archive.fork("c", "copy", resume=resume)
+        fork = await host.open("copy")
+        await (fork.wait_until_idle() if resume else fork.start())
+        assert fork.workflow_data.one == "ok" and "work" in [
+            m.name for m in worker.model.requests[-1].messages if m.role == "tool"
+        ]
+        await host.cancel("c")
 
 
 async def test_a_subscriber_follows_the_branches_from_the_parent():

@@ -110,6 +110,6 @@ async def test_any_journal_can_be_read_at_every_event(serve, stack, agent):
         view = (await client.get(f"/conversations/rich/view?at={seq}")).json()
         assert view["seq"] == seq
     chart = view["charts"]["workflow"]
-    states = ["Serving", "Open", "Closing", "Desk", "Waiting", "Front", "Idle"]
+    states = ["Serving", "Open", "Fan", "Closing", "Desk", "Waiting", "Front", "Idle"]
     assert (chart["states"], chart["current"]) == (states, "Open")
-    assert [edge["count"] for edge in chart["edges"]] == [1, 1, 1]
+    assert [edge["count"] for edge in chart["edges"]] == [1] * 5

@@ -31,6 +31,7 @@ def assignment(after, name):
 async def test_every_kind_of_event_comes_back_as_it_went_in(store):
     source = MemoryStore()
     await rich.play(lambda agent: AgentHost(agent, store=source), [])
+    await rich.lose_a_child(lambda agent: AgentHost(agent, store=source))
     kinds = set()
     for info in await source.list():
         journal = await source.read(info.id)

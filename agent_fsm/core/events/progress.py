@@ -184,7 +184,9 @@ class ApprovalRequested(Event):
 
 @dataclass(frozen=True, slots=True)
 class ApprovalsWithdrawn(Event):
-    """A paused child's deadline passed. The turn goes on, and asks again for whatever still waits."""
+    """A paused child's deadline passed. It is driven again, and whatever still waits is asked for anew."""
+
+    call_id: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,10 +49,11 @@ class Branch(Wrapper):
 
     @property
     def label(self) -> str:
-        name = self.agent.name or "agent"
-        return (
-            f"{name}{' for each' if self.each else ''}{f' into {self.into}' if self.into else ''}"
-        )
+        return self.label_as(self.agent.name)
+
+    def label_as(self, agent_name: str) -> str:
+        words = agent_name or "agent", self.each and "for each", self.into and f"into {self.into}"
+        return " ".join(str(each) for each in words if each)
 
     def wrapped(self) -> Iterable[object]:
         code: Iterable[object] = self.agent.roles.code()

@@ -104,7 +104,7 @@ const ROWS = {
     return ["workflow", head(`${count(e.tasks.length, "task")} side by side`), code(tasks.join("\n"))];
   },
   BranchStarted(e, call, session) {
-    const title = head(branchLink(e, session), !call.BranchFinished && tag("busy", "running"));
+    const title = head(branchLink(e, session), !call.BranchFinished && tag("busy", "started"));
     return [call.BranchFinished ? "tool minor" : "tool", title, progress(session.progress.get(e.key))];
   },
   BranchFinished(e, _, session) {
