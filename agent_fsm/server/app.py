@@ -22,8 +22,9 @@ from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.log import log
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.server import wire
+from agent_fsm.server.access import Identify
 from agent_fsm.server.commands import Commands
-from agent_fsm.server.guard import Guard
+from agent_fsm.server.guard import Guard, Rules
 from agent_fsm.server.queries import Queries
 from agent_fsm.server.streams import Streams
 from agent_fsm.stores.base import Store
@@ -37,6 +38,8 @@ _COMMANDS = ("messages", "cancel", "approve", "deny", "fire", "fork")
 def create_app(
     host: AgentHost[Any],
     *,
+    identify: Identify | None = None,
+    origins: Sequence[str] = (),
     token: str | None = None,
     trusted_hosts: Sequence[str] = (),
     max_body_bytes: int = MAX_BODY_BYTES,
@@ -55,7 +58,13 @@ def create_app(
     commands = Commands(host, max_body_bytes)
     routes = [Route(f"/conversations/{{id}}/{name}", getattr(commands, name), methods=["POST"]) for name in _COMMANDS]
     queries = Queries(host.store, workflow_of, read_only=False)
-    return _assemble(routes, queries, Streams(host.store, host), token, trusted_hosts, lambda _: running(host))
+    return _assemble(
+        routes,
+        queries,
+        Streams(host.store, host),
+        Rules(token, trusted_hosts, identify, origins),
+        lambda _: running(host),
+    )
 
 
 def create_read_only_app(
@@ -68,7 +77,7 @@ def create_read_only_app(
 
     routes = [Route(f"/conversations/{{id}}/{name}", refuse, methods=["POST"]) for name in _COMMANDS]
     queries = Queries(store, lambda _: workflow, read_only=True)
-    return _assemble(routes, queries, Streams(store, None), token, trusted_hosts, None)
+    return _assemble(routes, queries, Streams(store, None), Rules(token, trusted_hosts), None)
 
 
 @asynccontextmanager
@@ -94,8 +103,7 @@ def _assemble(
     commands: list[Route],
     queries: Queries,
     streams: Streams,
-    token: str | None,
-    trusted_hosts: Sequence[str],
+    rules: Rules,
     lifespan: Lifespan[Starlette] | None,
 ) -> Starlette:
     index = (_PAGE / "index.html").read_bytes()
@@ -117,7 +125,7 @@ def _assemble(
             Route("/", page),
             Mount("/static", StaticFiles(directory=_PAGE)),
         ],
-        middleware=[Middleware(Guard, token, trusted_hosts, index), Middleware(wire.KeepSlashesEncoded)],
+        middleware=[Middleware(Guard, rules, index), Middleware(wire.KeepSlashesEncoded)],
         exception_handlers=dict.fromkeys((AgentError, HTTPException, ClientDisconnect, Exception), wire.on_error),
         lifespan=lifespan,
     )

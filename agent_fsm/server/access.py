@@ -1,0 +1,136 @@
+"""Whose request this is, what they may do, and which conversations are theirs.
+
+Each user has ids of their own: the stored id is a hash of the user's id, and then the id that the
+user chose. So no request can name another user's conversation, and there is no check to forget.
+"""
+
+import hashlib
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+from urllib.parse import unquote
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from agent_fsm.core import errors
+from agent_fsm.core.errors import AgentError, ConfigurationError, Failure, UnknownConversationError
+from agent_fsm.runtime.host import AgentHost
+from agent_fsm.runtime.inputs import check_id
+from agent_fsm.runtime.machine import ChatAgentStateMachine
+
+Right: TypeAlias = Literal["approve", "fire", "force"]
+"""To approve or deny a call; to fire a move or start the workflow; to force a rewind or a redo."""
+
+OWNER = "owner"
+"""The label that holds the user's id."""
+SCOPE_KEY = "agent_fsm.user"
+MAX_USER_CHARS = 256
+MAX_PUBLIC_ID_CHARS = 128
+
+# An error's own words may name a server, a file or the workflow's data. The first match is used.
+_PUBLIC_WORDS: dict[type[AgentError], str] = {
+    errors.UnknownConversationError: "There is no such conversation.",
+    errors.TurnCancelledError: "The message was cancelled.",
+    errors.BusyError: "The conversation is busy. Try again later.",
+    errors.QueueFullError: "Too many messages are waiting. Try again later.",
+    errors.WorkflowFinishedError: "The conversation has ended.",
+    errors.IllegalTransitionError: "That can't be done at this point in the conversation.",
+    errors.LimitError: "The answer reached a limit before it was finished.",
+    errors.ModelError: "The model could not answer.",
+    errors.ConflictError: "The conversation has changed, or its id is taken.",
+    errors.StoreError: "The service is unavailable. Try again later.",
+    errors.MachineClosedError: "The service is unavailable. Try again later.",
+    AgentError: "Something went wrong on the server.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    """One of the application's users, as in `User("ada", may={"approve"})`."""
+
+    id: str
+    may: Collection[Right] = ()
+
+    def __post_init__(self) -> None:
+        try:
+            check_id(self.id, "user", MAX_USER_CHARS)
+        except errors.InputError as error:
+            raise ConfigurationError(str(error)) from None
+        if not set(self.may) <= set(get_args(Right)):
+            raise ConfigurationError(f"may is a set of some of {get_args(Right)}, not {self.may!r}.")
+
+    @property
+    def prefix(self) -> str:
+        return f"user-{hashlib.sha256(self.id.encode()).hexdigest()[:32]}:"
+
+    def conversation_id(self, id: str) -> str:
+        """The id in the store of the conversation that this user knows as `id`."""
+        check_id(id, "conversation", MAX_PUBLIC_ID_CHARS)
+        # A child's id is its parent's, a slash and a key. No user may address a child.
+        return self.prefix + id.replace("%", "%25").replace("/", "%2F")
+
+
+Identify: TypeAlias = Callable[[Request], User | str | None | Awaitable[User | str | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """What one caller may reach. With no user it is the operator, who may reach everything."""
+
+    user: User | None
+
+    @classmethod
+    def of(cls, request: Request) -> "Access":
+        """The access of a request that came through `create_app`."""
+        return cls(request.scope[SCOPE_KEY])
+
+    @property
+    def is_operator(self) -> bool:
+        return self.user is None
+
+    def may(self, right: Right) -> bool:
+        return self.user is None or right in self.user.may
+
+    def require(self, right: Right) -> None:
+        if not self.may(right):
+            raise HTTPException(403, f"This needs the right to {right}, which you don't have.")
+
+    def require_operator(self, what: str) -> None:
+        if self.user:
+            raise HTTPException(403, f"{what} is for the operator alone.")
+
+    def stored_id(self, id: str) -> str:
+        return self.user.conversation_id(id) if self.user else check_id(id, "conversation")
+
+    def public_id(self, stored: str) -> str | None:
+        """The id by which the caller knows a stored conversation, or None if it is out of reach."""
+        if self.user is None:
+            return stored
+        id = stored.removeprefix(self.user.prefix)
+        return None if id == stored or "/" in id else unquote(id)
+
+    async def open(self, host: AgentHost[Any], id: str, *, create: bool = False) -> ChatAgentStateMachine[Any]:
+        """The caller's conversation. It must exist unless `create`, which gives a new one its owner."""
+        stored = self.stored_id(id)
+        if not create:
+            await host.archive.events(stored, limit=1)
+        machine = await host.open(stored)
+        if self.user is None:
+            return machine
+        if OWNER not in machine.labels:
+            await machine.label(**{OWNER: self.user.id})
+        if machine.labels[OWNER] != self.user.id:  # The application has taken it away.
+            raise UnknownConversationError(f"There is no conversation {id!r}.")
+        return machine
+
+    def failure(self, error: AgentError | Failure) -> Failure:
+        """An error in words that the caller may read."""
+        failure = error if isinstance(error, Failure) else Failure.of(error)
+        if self.user is None:
+            return failure
+        if isinstance(error, errors.InputError) and error.message_id is None:
+            return Failure(failure.kind, failure.message.replace(self.user.prefix, ""))
+        known = failure.to_error()
+        kind = next(kind for kind in _PUBLIC_WORDS if isinstance(known, kind))
+        return Failure(kind.__name__, _PUBLIC_WORDS[kind])
