@@ -75,15 +75,14 @@ def reply_to(
     outcome = conversation.outcomes.get(message_id)
     if outcome is None:
         return _paused(message_id, conversation)
-    history = conversation.transcript.messages
-    messages = tuple(history[outcome.start : outcome.end])
+    messages = conversation.messages_of(outcome)
     text, output = "", None
     if outcome.error:
         error = error or outcome.error.to_error()
-        error.history = tuple(history[: outcome.end])
+        error.history = conversation.transcript.as_of(outcome.seq, 0, outcome.end)
         error.message_id = message_id
         error.turn_usage = outcome.usage
-    else:
+    elif not conversation.ledger.accepted[message_id].role:  # Added words are no answer.
         text, output, error = _answer(messages, outcome.answers, output_type)
     return Reply(
         status=outcome.status,
@@ -117,7 +116,7 @@ def _paused(message_id: str, conversation: Conversation) -> Reply[None]:
     turn = conversation.turn
     assert turn, "only a turn can pause"
     started = message_id not in conversation.queue.waiting
-    results = [call.result for call in turn.calls.values() if call.result]
+    results = turn.early_results
     return Reply(
         status=Status.PAUSED,
         output=None,

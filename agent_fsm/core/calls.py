@@ -47,6 +47,7 @@ class Call(Approvals):
     call: ToolCall
     progress: Progress = Progress.NOT_STARTED
     result: ToolResult | None = None
+    idempotent: bool | None = None
 
     @property
     def is_running(self) -> bool:

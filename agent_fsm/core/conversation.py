@@ -1,17 +1,17 @@
 """A conversation as the fold of its journal. Folding decides nothing and calls no user code."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from agent_fsm.core import edits, patches
 from agent_fsm.core import events as ev
-from agent_fsm.core import patches
-from agent_fsm.core.errors import Failure, StoreError
+from agent_fsm.core.errors import StoreError
+from agent_fsm.core.ledger import Effect, Mark, Outcome
 from agent_fsm.core.lifecycle import AgentState
-from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
-from agent_fsm.core.queue import Queue
-from agent_fsm.core.transcript import SUMMARY_HEADING, StoredSummary, Transcript
-from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn
+from agent_fsm.core.messages import AssistantMessage, Usage, UserMessage
+from agent_fsm.core.state import ConversationState
+from agent_fsm.core.transcript import SUMMARY_HEADING, StoredSummary
+from agent_fsm.core.turn import NO_CRASHES, Lease, Spent, Turn, Unanswered
 from agent_fsm.core.visit import DEADLINE_EVENTS, Visit, replaces_deadline, timer_after
 
 _STATES = {state.value: state for state in AgentState}
@@ -20,55 +20,10 @@ _WithUsage: TypeAlias = (
 )
 
 
-@dataclass(slots=True)
-class Outcome:
-    """How a message ended. Its turn's part of the history is `start:end`."""
+class Conversation(ConversationState):
+    """A conversation's state, and how each event changes it."""
 
-    status: ev.Status
-    error: Failure | None
-    start: int
-    end: int
-    workflow_path: tuple[str, ...]
-    turn: str | None = None
-    """The turn that it started or joined. A message that was withdrawn has none."""
-    usage: Usage = NO_USAGE
-    answers: tuple[Answer, ...] = ()
-    overrides: ev.Overrides | None = None
-    tokens: int = 0
-
-    @property
-    def workflow_state(self) -> str | None:
-        return self.workflow_path[-1] if self.workflow_path else None
-
-
-@dataclass(slots=True)
-class Conversation:
-    """All that is known of a conversation after some number of events."""
-
-    seq: int = 0
-    time: float = 0.0
-    agent: ev.Assignment | None = None
-    parent: str | None = None
-    state: AgentState = AgentState.READY
-    queue: Queue = field(default_factory=Queue)
-    turn: Turn | None = None
-    visit: Visit | None = None
-    data: dict[str, Any] = field(default_factory=dict)
-    """The workflow's data, as JSON. It is replaced when it changes, and never changed in place."""
-    timer: float | None = None
-    """When the next deadline passes, its own or a paused child's. The stores' index has the same."""
-
-    # The rest is the record of the past, which `next_step` does not read.
-    transcript: Transcript = field(default_factory=Transcript)
-    changes: list[ev.StateChanged] = field(default_factory=list)
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
-    usage: Usage = NO_USAGE
-    tokens: int = 0
-    """Tokens that count against limits: those reported, and estimates for the rest."""
-    answer: tuple[str, str] | None = None
-    """The model's latest answer in the workflow: the state, and the text."""
-    released: dict[str | None, int] = field(default_factory=dict)
-    """When each host last released its claims. None stands for every host."""
+    __slots__ = ()
 
     @classmethod
     def replay(cls, events: Iterable[ev.Event]) -> "Conversation":
@@ -96,58 +51,6 @@ class Conversation:
             self.data,
             self.timer,
         )
-
-    @property
-    def current(self) -> ev.MessageAccepted | None:
-        """The message that is being handled, or else the next to be."""
-        return self.turn.message if self.turn else next(iter(self.queue.waiting.values()), None)
-
-    @property
-    def unsettled(self) -> list[str]:
-        """The accepted messages that have no outcome yet."""
-        in_turn = [self.turn.id, *self.turn.joined] if self.turn else []
-        return [*in_turn, *self.queue.waiting]
-
-    @property
-    def is_being_cancelled(self) -> bool:
-        return self.turn is not None and self.turn.cancel_reason is not None
-
-    @property
-    def workflow_state(self) -> str | None:
-        return self.visit.state if self.visit else None
-
-    @property
-    def workflow_path(self) -> tuple[str, ...]:
-        return (*self.visit.parents, self.visit.state) if self.visit else ()
-
-    @property
-    def claimant(self) -> str | None:
-        """The host that has first right to the current message, for as long as it lives."""
-        if self.turn and self.turn.lease:
-            return self.turn.lease.owner
-        message = self.current
-        return self._holder(message) if message else None
-
-    def is_claimed_by(self, owner: str) -> bool:
-        in_turn = [self.turn.message] if self.turn else []
-        messages = [*in_turn, *self.queue.waiting.values()]
-        return self.claimant == owner or any(self._holder(each) == owner for each in messages)
-
-    def _holder(self, message: ev.MessageAccepted) -> str | None:
-        """The host that has the message's hooks, unless it has released them since."""
-        if message.holder is None:
-            return None
-        released_at = max(self.released.get(None, 0), self.released.get(message.holder, 0))
-        return message.holder if message.seq > released_at else None
-
-    def knows(self, message_id: str) -> bool:
-        turn = self.turn
-        in_turn = turn is not None and (message_id == turn.id or message_id in turn.joined)
-        return in_turn or message_id in self.outcomes or message_id in self.queue.waiting
-
-    def is_live_deadline(self, request: ev.MoveRequest | None) -> bool:
-        """Whether a request is from a deadline of the current visit, and so has not lapsed."""
-        return bool(request and self.visit and request.visit == self.visit.entry.seq)
 
     def apply(self, event: ev.Event) -> None:
         """Fold one more event, in place."""
@@ -186,6 +89,8 @@ class Conversation:
             )
             self.visit = self.visit.after(event)
             self.turn.count_move(event)
+            moved = f"the workflow has moved from '{event.source}' to '{event.target}'"
+            self.ledger.workflow_change = Effect(event.seq, moved)
             return
         self.state = _STATES[event.target]
         if self.state is AgentState.AWAITING_APPROVAL and self.turn:
@@ -193,6 +98,7 @@ class Conversation:
 
     def _accepted(self, event: ev.MessageAccepted) -> None:
         self.queue.add(event)
+        self.ledger.accepted[event.message_id] = event
 
     def _started(self, event: ev.TurnStarted) -> None:
         message = self.queue.take(event.message_id or "")
@@ -203,6 +109,8 @@ class Conversation:
             spent=Spent(event.time, event.time),
             request=message.move,
         )
+        if message.regenerate:
+            edits.begin_regeneration(self, self.turn)
         self._receive(self.turn, message, opens=True)
         if event.checks:
             self.turn.expect_check()
@@ -213,12 +121,24 @@ class Conversation:
         self._receive(self.turn, self.queue.take(event.message_id), opens=False)
 
     def _receive(self, turn: Turn, message: ev.MessageAccepted, *, opens: bool) -> None:
+        self.ledger.visible[message.message_id] = self._mark(turn)
         if message.text is None:
             return
-        said = UserMessage(message.text, message.images or (), message.files or ())
-        turn.receive(said, self.transcript, opens=opens)
+        self.transcript.add(message.said(), opens=opens and message.role != "assistant")
+        if message.role:  # Added words ask for no answer, and confirm nothing.
+            return
+        turn.unanswered = turn.unanswered or Unanswered.MESSAGE
         if self.visit:
             self.visit.receive_message(message)
+
+    def _mark(self, turn: Turn) -> Mark:
+        place = self.seq, len(self.transcript.messages), turn.message, turn.unanswered
+        if self.visit is None:
+            return Mark(*place)
+        return Mark(*place, self.visit.dialogue, self.visit.answered_at, self.answer)
+
+    def _note_side_effect(self, what: str) -> None:
+        self.ledger.side_effect = Effect(self.seq, what)
 
     def _spend(self, usage: Usage, estimate: int | None = None) -> None:
         assert self.turn, "only a turn spends tokens"
@@ -229,6 +149,8 @@ class Conversation:
         self.turn.spent.tokens += tokens
 
     def _responded(self, event: ev.ModelResponded) -> None:
+        if self.turn and event.message.is_answer:
+            self.ledger.answers[len(self.transcript.messages)] = self._mark(self.turn)
         self._turn_event(event)
         self._spend(event.usage, event.estimated_tokens)
         if self.turn and event.message.is_answer:
@@ -243,6 +165,15 @@ class Conversation:
         if event.usage:
             self._spend(event.usage, getattr(event, "estimated_tokens", None))
 
+    def _tool_finished(self, event: ev.ToolFinished) -> None:
+        assert self.turn, "no turn is running"
+        call = self.turn.calls[event.result.call_id]
+        if call.is_running and not (call.idempotent or event.idempotent):
+            self._note_side_effect(
+                f"the tool '{call.call.name}' was called, which is not known to be idempotent"
+            )
+        self._turn_event_with_usage(event)
+
     def _prompted(self, event: ev.ModelPrompted) -> None:
         self._turn_event(event)
         if self.visit:
@@ -251,18 +182,19 @@ class Conversation:
     def _summarised(self, event: ev.HistorySummarised) -> None:
         text = SUMMARY_HEADING + event.text
         end = event.first or self.transcript.start_of(event.exchanges)
-        self.transcript.summary = StoredSummary(
-            UserMessage(text), end, event.seq, len(self.transcript.messages)
+        self.transcript.keep_summary(
+            StoredSummary(UserMessage(text), end, event.seq, len(self.transcript.messages))
         )
         self._spend(event.usage)
 
     def _ended(self, event: ev.TurnEnded) -> None:
         turn, id = self.turn, event.message_id
         end = len(self.transcript.messages)
-        outcome = Outcome(event.status, event.error, end, end, self.workflow_path)
+        outcome = Outcome(event.status, event.error, end, end, self.workflow_path, event.seq)
         self.outcomes[id] = outcome
         if turn is None or (id != turn.id and id not in turn.joined):
             self._end_request(self.queue.take(id))
+            self.ledger.visible[id] = None
             return
         outcome.turn = turn.id
         outcome.start = turn.start
@@ -274,11 +206,24 @@ class Conversation:
             turn.joined = tuple(other for other in turn.joined if other != id)
             return
         self.turn = None
+        self._note_ending(turn, event)
         if self.visit:
             self.visit.end_turn()
             self._end_request(turn.message)
         if event.error and self.transcript.starts:
             turn.mark_if_unfit(event.error, self.transcript)
+
+    def _note_ending(self, turn: Turn, event: ev.TurnEnded) -> None:
+        """Keep the place of a turn that a regeneration could go on with."""
+        if turn.branches:  # A copy ends a turn without hearing from them.
+            self._note_side_effect("a branch was cut off, and may have run a tool")
+        if turn.message.role or (turn.message.move and not turn.laps):
+            return
+        length = len(self.transcript.messages)
+        if event.error and (turn.unanswered or self.visit):
+            self.ledger.stops[length] = self._mark(turn)
+        else:
+            self.ledger.stops.pop(length, None)
 
     def _end_request(self, message: ev.MessageAccepted) -> None:
         """A deadline that ends with no move, and with none set in its place, was the last."""
@@ -288,6 +233,9 @@ class Conversation:
     def _imported(self, event: ev.HistoryImported) -> None:
         for message in event.messages:
             opens = message.role == "user" and message.source != "correction"
+            if message.role == "assistant" and message.is_answer:
+                index = len(self.transcript.messages)
+                self.ledger.answers[index] = Mark(event.seq, index)
             self.transcript.add(message, opens=opens)
 
     def _linked(self, event: ev.ConversationLinked) -> None:
@@ -313,6 +261,7 @@ class Conversation:
     def _data_changed(self, event: ev.DataChanged) -> None:
         assert self.visit, "the workflow has not started"
         self.data = patches.apply(self.data, event.patch)
+        self.ledger.workflow_change = Effect(event.seq, "the workflow's data has changed")
 
     def _renamed(self, event: ev.StateRenamed) -> None:
         assert self.visit, "the workflow has not started"
@@ -325,6 +274,11 @@ class Conversation:
     def _action_started(self, event: ev.ActionStarted) -> None:
         assert self.visit, "the workflow has not started"
         self.visit.start_action(event)
+        if not event.idempotent:
+            self._note_side_effect(
+                f"the {event.action} of state '{event.state}' was called, "
+                "which is not known to be idempotent"
+            )
 
     def _action_finished(self, event: ev.ActionFinished) -> None:
         assert self.visit and self.turn, "actions run only in a workflow's turn"
@@ -343,6 +297,11 @@ class Conversation:
     def _branch_finished(self, event: ev.BranchFinished) -> None:
         assert self.visit and self.visit.fan_out, "no branches were started"
         self.visit.fan_out = self.visit.fan_out.after(event)
+        if not event.idempotent:
+            self._note_side_effect(
+                f"branch {event.index + 1} of state '{self.visit.state}' may have run "
+                "a tool or an action that is not idempotent"
+            )
         self._turn_event_with_usage(event)
 
     def _nothing_more(self, event: ev.Event) -> None:
@@ -356,12 +315,13 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.MessageJoined: Conversation._joined,
     ev.ModelResponded: Conversation._responded,
     ev.ModelFailed: Conversation._turn_event_with_usage,
-    ev.ToolFinished: Conversation._turn_event_with_usage,
+    ev.ToolFinished: Conversation._tool_finished,
     ev.UsageAdded: Conversation._turn_event_with_usage,
     ev.TimerSet: Conversation._nothing_more,
     ev.ModelPrompted: Conversation._prompted,
     ev.HistorySummarised: Conversation._summarised,
     ev.TurnEnded: Conversation._ended,
+    ev.Rewound: edits.apply_rewind,
     ev.HistoryImported: Conversation._imported,
     ev.ConversationLinked: Conversation._linked,
     ev.JournalCopied: Conversation._copied,

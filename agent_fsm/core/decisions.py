@@ -6,8 +6,8 @@ queue and the turn.
 
 from collections.abc import Iterable
 
+from agent_fsm.core import edits, lifecycle
 from agent_fsm.core import events as ev
-from agent_fsm.core import lifecycle
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import (
     AgentError,
@@ -15,6 +15,7 @@ from agent_fsm.core.errors import (
     Failure,
     InputError,
     QueueFullError,
+    ReusedIdError,
     TurnCancelledError,
 )
 from agent_fsm.core.lifecycle import AgentState
@@ -38,7 +39,11 @@ def accept(
 ) -> list[ev.Event]:
     """Take a message in, unless it has been taken before."""
     if conversation.knows(message.message_id):
+        # A preview has no record of the past, and is given only ids of our own.
+        _refuse_if_other(conversation.ledger.accepted.get(message.message_id, message), message)
         return []
+    if message.regenerate:
+        message = edits.regeneration(conversation, message)
     state, waiting = conversation.state, conversation.queue.waiting
     busy_with = work_in_hand(conversation)
     if busy_with and message.when_busy == "reject":
@@ -62,6 +67,22 @@ def accept(
     if state is AgentState.READY:
         events += lifecycle.fire(state, "enqueue", message_id=message.message_id)
     return events
+
+
+def _refuse_if_other(first: ev.MessageAccepted, again: ev.MessageAccepted) -> None:
+    # Format 1 kept an image's bytes in a data URL, where the same message now has a file.
+    is_inline = any(url.startswith("data:") for url in first.images or ())
+    if (first.role, first.regenerate, first.move) != (again.role, again.regenerate, again.move):
+        other = "another request"
+    elif first.text != again.text:
+        other = "a message with other text"
+    elif (first.images, first.files) != (again.images, again.files) and not is_inline:
+        other = "a message with other attachments"
+    else:
+        return
+    raise ReusedIdError(
+        f"The id {again.message_id!r} has been used for {other}. Give this one an id of its own."
+    )
 
 
 def cancel(conversation: Conversation, message_ids: Iterable[str], reason: str) -> list[ev.Event]:

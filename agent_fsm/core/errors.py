@@ -37,6 +37,14 @@ class InputError(AgentError, ValueError):
     """A message, decision or file was refused. Nothing changed."""
 
 
+class ReusedIdError(InputError):
+    """The message's id already belongs to a different message."""
+
+
+class RewindError(AgentError):
+    """Going back would pass a side effect, a move or a change to the workflow's data. Nothing changed."""
+
+
 class IllegalTransitionError(AgentError):
     """The chart has no such move from the current state."""
 
@@ -69,7 +77,7 @@ class QueueFullError(AgentError):
 
 
 class BusyError(AgentError):
-    """The message asked to be rejected if the conversation was busy, and it was."""
+    """The conversation was busy, so an edit, or a message that asked not to wait, was refused."""
 
 
 class ResumeError(AgentError):

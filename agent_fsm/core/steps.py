@@ -4,7 +4,7 @@ Theory of operation: the executor keeps no position of its own. It asks `next_st
 answer, records what happened, and asks again. So going on after a crash or an approval is the
 ordinary path. The order of the tests in this file is the order of a turn:
 
-1. A cancel ends it.
+1. A cancel ends it. A message that is only to be added needs nothing more.
 2. The calls of the current step get their results.
 3. A failed model call waits for its retry.
 4. The workflow acts: exit and entry actions, requested moves, the user's move, automatic moves,
@@ -66,6 +66,10 @@ class RunAction:
     repeats: ev.ActionStarted | None = None
     """An earlier start that was cut off, whose idempotency key this one shares."""
     parent: str | None = None
+
+    def started(self, turn_id: str) -> ev.ActionStarted:
+        idempotent = is_idempotent(self.function) or None
+        return ev.ActionStarted(self.state, self.kind, self.parent, idempotent, message_id=turn_id)
 
 
 @dataclass(slots=True)
@@ -156,6 +160,8 @@ def next_step(conversation: Conversation, workflow: Workflow | None, now: float)
     assert turn, "there is no turn"
     if turn.cancel_reason is not None:
         return stop(conversation, TurnCancelledError(turn.cancel_reason))
+    if turn.message.role:
+        return End()
     if turn.calls:
         return RunTools([call for call in turn.calls.values() if call.result is None])
     if conversation.state is AgentState.ERROR:
@@ -278,10 +284,11 @@ def _action(
     # Any other `run` answers each message anew, so an earlier message's doubt does not bind it.
     is_one_job = kind == "on_enter" or (kind == "run" and bool(position.exits("auto")))
     progress = action.progress
-    if progress is Progress.IN_DOUBT and (turn.overrides.redo or not is_one_job):
+    is_new_job = not (is_one_job or turn.message.regenerate)
+    if progress is Progress.IN_DOUBT and (turn.overrides.redo or is_new_job):
         progress = Progress.NOT_STARTED
     if may_start(progress, idempotent=is_idempotent(function)):
-        doubtful = action.doubtful_start if is_one_job else None
+        doubtful = None if is_new_job else action.doubtful_start
         return RunAction(state.name, kind, function, doubtful or action.start, action.parent)
     advice = " To run it again, call start(redo=True)." if is_one_job else ""
     what = f"The {kind} of state '{state.name}'"

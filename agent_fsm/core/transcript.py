@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent_fsm.core.events import ContextTrimmed
 from agent_fsm.core.messages import AssistantMessage, Message, ToolResult
@@ -49,6 +49,22 @@ class StoredSummary:
     """How long the history was when it was written."""
 
 
+class _Before(NamedTuple):
+    """The summary and the trims, before one of them changed in a history of this length."""
+
+    length: int
+    summary: StoredSummary | None
+    trims: dict[str | None, Trim]
+
+
+class _Cut(NamedTuple):
+    """What the event `seq` took off the history, leaving `length` messages."""
+
+    seq: int
+    length: int
+    removed: list[Message]
+
+
 @dataclass(slots=True)
 class Transcript:
     """Messages, divided into exchanges. An exchange is a question and all that was done to answer it."""
@@ -73,6 +89,8 @@ class Transcript:
     """What stands for old results. Each is made once, so that it is serialised once."""
     cache: Any = field(default=None, compare=False)
     """What a memory policy has worked out so far. It holds for as long as messages are only added."""
+    _undo: list[_Before] = field(default_factory=list)
+    _cuts: list[_Cut] = field(default_factory=list)
 
     def add(self, message: Message, *, opens: bool = False) -> None:
         if opens or not self.messages:
@@ -120,9 +138,43 @@ class Transcript:
         return self.trims.get(None, NO_TRIM) | self.trims.get(model, NO_TRIM)
 
     def keep_trim(self, model: str | None, trim: Trim) -> None:
-        self.trims[model] = self.trims.get(model, NO_TRIM) | trim
+        self._undo.append(_Before(len(self.messages), self.summary, self.trims))
+        self.trims = {**self.trims, model: self.trims.get(model, NO_TRIM) | trim}
         if model is None:
             self.cache = None
+
+    def keep_summary(self, summary: StoredSummary) -> None:
+        self._undo.append(_Before(len(self.messages), self.summary, self.trims))
+        self.summary = summary
+
+    def cut(self, length: int, seq: int) -> None:
+        """Go back to the first `length` messages, and to the summary and the trims that they had."""
+        self._cuts.append(_Cut(seq, length, self.messages[length:]))
+        self.messages = self.messages[:length]
+        self.starts = [start for start in self.starts if start < length]
+        self.tasks = {
+            exchange: tuple(index for index in indexes if index < length)
+            for exchange, indexes in self.tasks.items()
+            if exchange < len(self.starts)
+        }
+        # A summary's `end` is not enough to go by: its writer may have read past that.
+        while self._undo and self._undo[-1].length > length:
+            _, self.summary, self.trims = self._undo.pop()
+        if self.summary_failed_at > length:
+            self.summary_failed_at = 0
+        self.markers = {index: each for index, each in self.markers.items() if index < length}
+        self.cache = None
+
+    def as_of(self, seq: int, start: int, end: int) -> tuple[Message, ...]:
+        """A part of the history as it was at an event, whatever has been cut since."""
+        messages = self.messages[start:end]
+        for cut in reversed(self._cuts):
+            if cut.seq < seq:
+                break
+            if cut.length < end:
+                removed = cut.removed[max(0, start - cut.length) : end - cut.length]
+                messages = messages[: max(0, cut.length - start)] + removed
+        return tuple(messages)
 
     def trim_of(self, event: ContextTrimmed) -> Trim:
         omitted = {each.message: each.chars for each in event.omitted or ()}

@@ -131,6 +131,8 @@ class Turn:
     request: ev.MoveRequest | None = None
     """The move that the turn's message asked for, until it is made."""
     cancel_reason: str | None = None
+    follows_reply: bool = False
+    """It is a regeneration, and the turn that it goes on with already had a reply."""
 
     @property
     def id(self) -> str:
@@ -143,6 +145,11 @@ class Turn:
     @property
     def pending_approvals(self) -> list[ev.Approval]:
         return [request for each in self._askers.values() for request in each.pending_approvals]
+
+    @property
+    def early_results(self) -> list[ToolResult]:
+        """Results that enter the history once the step's other calls have theirs."""
+        return [call.result for call in self.calls.values() if call.result]
 
     @property
     def _askers(self) -> dict[str, Any]:
@@ -165,10 +172,6 @@ class Turn:
         copy.answers = []
         return copy
 
-    def receive(self, message: UserMessage, transcript: Transcript, *, opens: bool) -> None:
-        transcript.add(message, opens=opens)
-        self.unanswered = self.unanswered or Unanswered.MESSAGE
-
     def answer(self, state: str | None, text: str) -> None:
         if state is not None:
             self.answers.append(Answer(state, text, self.unanswered is Unanswered.PROMPT))
@@ -185,7 +188,8 @@ class Turn:
             self.request = None
 
     def expect_check(self) -> None:
-        if self.check is Check.NONE and self.spent.steps == 0 and self.message.text is not None:
+        is_from_user = self.message.text is not None and self.message.role != "assistant"
+        if self.check is Check.NONE and self.spent.steps == 0 and is_from_user:
             self.check = Check.PENDING
 
     def mark_if_unfit(self, error: Failure, transcript: Transcript) -> None:
@@ -286,7 +290,11 @@ class Turn:
         ):  # A repeat must be the same.
             call = replace(call, name=event.name, arguments=event.arguments)
         self.calls[call.id] = Call(
-            call, Progress.RUNNING, requests=state.requests, decisions=state.decisions
+            call,
+            Progress.RUNNING,
+            idempotent=event.idempotent,
+            requests=state.requests,
+            decisions=state.decisions,
         )
 
     def _tool_finished(self, result: ToolResult, transcript: Transcript) -> None:

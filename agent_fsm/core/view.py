@@ -1,6 +1,6 @@
 """What a model sees of the history.
 
-Theory of operation: the history only grows, and a `Trim` says what of it is out of view. To make
+Theory of operation: the history grows until it is rewound, and a `Trim` says what of it is out of view. To make
 room, things give way in this order:
 
 1. Old tool results, each for a marker. The most recent of them are spared at first.

@@ -1,8 +1,8 @@
 """From what a caller passes to what the journal takes. Whatever can't be stored is refused here."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from typing import Any, TypedDict, TypeVar, cast, get_args
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, Literal, TypedDict, TypeVar, cast, get_args
 
 from pydantic_core import ValidationError, to_json
 
@@ -54,7 +54,16 @@ class MessageOptions(TypedDict, total=False):
     """Called after the agent's."""
     when_busy: ev.WhenBusy
     message_id: str
-    """The caller's id for the message. Sending it again gives the first outcome, and runs nothing."""
+    """The caller's id for the message. Sending the same again gives the first outcome, and runs nothing."""
+
+
+class AddedOptions(TypedDict, total=False):
+    """Those of a message's options that `add_message` takes."""
+
+    files: Sequence[Image | File | Source]
+    images: Sequence[Image | Source]
+    metadata: Mapping[str, Any]
+    message_id: str
 
 
 def check_id(id: object, what: str, limit: int = MAX_ID_CHARS) -> str:
@@ -100,10 +109,7 @@ def build_message(
     has_content = options.get("images") or options.get("files")
     if (not text or text.isspace()) and not has_content:
         raise InputError("The message is empty.")
-    if unknown := options.keys() - MessageOptions.__optional_keys__:
-        raise InputError(
-            f"Unknown option {unknown.pop()!r}. A message takes: {', '.join(MessageOptions.__annotations__)}."
-        )
+    _refuse_unknown(options, MessageOptions.__annotations__, "A message")
     when_busy = options.get("when_busy") or when_busy
     if when_busy is not None and when_busy not in get_args(ev.WhenBusy):
         raise InputError(f"when_busy must be one of {get_args(ev.WhenBusy)}, not {when_busy!r}.")
@@ -119,6 +125,38 @@ def build_message(
         overrides=_overrides(options) if options else None,
         holder=holder,
     )
+
+
+def build_addition(
+    id: str, text: str, role: Literal["user", "assistant"], options: AddedOptions
+) -> ev.MessageAccepted:
+    if role not in ("user", "assistant"):
+        raise InputError(f"role must be 'user' or 'assistant', not {role!r}.")
+    _refuse_unknown(options, AddedOptions.__annotations__, "add_message()")
+    if role == "assistant" and (options.get("images") or options.get("files")):
+        raise InputError("Only a user's message can have images or files.")
+    message = build_message(id, text, cast(MessageOptions, options), when_busy=None, holder=None)
+    return replace(message, role=role)
+
+
+def build_regeneration(id: str, options: MessageOptions, holder: str | None) -> ev.MessageAccepted:
+    unfit = "files", "images", "when_busy"
+    known = [name for name in MessageOptions.__annotations__ if name not in unfit]
+    _refuse_unknown(options, known, "A regeneration")
+    metadata = options.get("metadata")
+    return ev.MessageAccepted(
+        message_id=id,
+        metadata=as_json(metadata, "metadata") if metadata else None,
+        overrides=_overrides(options),
+        holder=holder,
+        regenerate=True,
+    )
+
+
+def _refuse_unknown(options: Mapping[str, object], known: Collection[str], what: str) -> None:
+    for name in options:
+        if name not in known:
+            raise InputError(f"Unknown option {name!r}. {what} takes: {', '.join(known)}.")
 
 
 def as_read_back(event: E, what: str) -> E:

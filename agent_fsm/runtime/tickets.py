@@ -84,13 +84,14 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
         resources = session.resources
         super().__init__(resources.store, resources.loop, _about({message_id}), deltas=True)
         self._session = session
-        self._message_id = message_id
+        self.message_id = message_id
         self._send = send
         self._sender: Sender | None = None
         self._state = _Reading.NOT_ENTERED
         self._reply: Reply[Output] | None = None
         self._text: list[str] = []
         """The text that the reader has had of the current attempt."""
+        self._has_reasoning = False
 
     @property
     def reply(self) -> Reply[Output]:
@@ -100,21 +101,34 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
 
     @on_host_loop
     async def __aenter__(self) -> Self:
-        session, turn = self._session, self._session.conversation.turn
+        session = self._session
         session.refuse_if_caller("stream()")
-        if turn and session.conversation.knows(self._message_id):  # Resent, perhaps in mid reply.
-            self._missed[session.id] = turn.id, turn.attempts.made + 1
         session.publisher.feed.add(self)
         self._sender = await self._send()
+        if self._sender.is_resend:
+            self._replay()
         self._state = _Reading.LOOKING
         session.prepare_to_wait("stream()")
         return self
+
+    def _replay(self) -> None:
+        """Start again from the message's first event, in place of whatever has come since subscribing."""
+        id, conversation = self._session.id, self._session.conversation
+        last, outcome = conversation.seq, conversation.outcomes.get(self.message_id)
+        if outcome and (ending := conversation.outcomes.get(outcome.turn or self.message_id)):
+            last = min(last, ending.seq + 1)  # The lifecycle's move follows the outcome.
+        self._buffer.clear()
+        self._behind.clear()
+        self._wants = _about({self.message_id})
+        self.read_from_store(id, conversation.ledger.accepted[self.message_id].seq, last)
+        if turn := conversation.turn:  # It may be in mid reply.
+            self._missed[id] = turn.id, turn.attempts.made + 1
 
     @on_host_loop
     async def __aexit__(self, *_: object) -> None:
         self.end()
         if self._reply is None and self._sender and not self._sender.is_resend:
-            await self._session.withdraw(self._message_id, "The sender stopped reading the stream.")
+            await self._session.withdraw(self.message_id, "The sender stopped reading the stream.")
 
     async def _next(self) -> ev.Event:
         if self._state is _Reading.NOT_ENTERED:
@@ -123,32 +137,37 @@ class TurnStream(Subscription[ev.Event], Generic[Output]):
             if not self._buffer:
                 await self._fill()
         except StopAsyncIteration:
-            self._reply = await wait_for_reply(self._session, self._message_id, self._sender)
+            self._reply = await wait_for_reply(self._session, self.message_id, self._sender)
             raise
         event = self._buffer[0][1]
         if type(event) is ev.ModelResponded and not event.message.withheld:
             # Deltas may have been skipped, or left in another process. The reader still gets it all.
-            had, text = "".join(self._text), event.message.text
+            had, text, reasoning = "".join(self._text), event.message.text, event.message.reasoning
+            if reasoning and not (had or self._has_reasoning):
+                self._has_reasoning = True
+                return ev.ReasoningDelta(reasoning, event.attempt, message_id=event.message_id)
             if len(text) > len(had) and text.startswith(had):
                 self._text = [text]
                 return ev.TextDelta(text[len(had) :], event.attempt, message_id=event.message_id)
         event = self._pop()[1]
         if type(event) is ev.TextDelta:
             self._text.append(event.text)
+        elif type(event) is ev.ReasoningDelta:
+            self._has_reasoning = True
         elif type(event) in (ev.ModelResponded, ev.ModelFailed, ev.TurnResumed):
-            self._text = []
+            self._text, self._has_reasoning = [], False
         return event
 
     def _is_over(self) -> bool:
         if self.is_ended or self._state is _Reading.WAITING:
             return self.is_ended
         try:
-            if self._session.has_reply(self._message_id):
+            if self._session.has_reply(self.message_id):
                 return True
         except AgentError:
             return True  # Asking for the reply raises it again.
         self._state = _Reading.WAITING
-        self._session.delivery.waiters.add(self._message_id, self._look_again)
+        self._session.delivery.waiters.add(self.message_id, self._look_again)
         return False
 
     def _look_again(self) -> None:

@@ -38,6 +38,8 @@ def broken_guarantees(journal: Sequence[ev.Event]) -> Iterator[str]:
             case ev.TurnEnded():
                 outcomes[event.message_id] += 1
                 in_line.pop(event.message_id, None)
+            case ev.Rewound() if state != AgentState.READY:
+                yield f"The conversation was rewound in {state}, at event {event.seq}."
             case ev.ToolStarted() if event.call_id in finished:
                 yield f"The finished call of '{event.name}' ran again at event {event.seq}."
             case ev.BranchStarted() if event.key in finished:
@@ -50,11 +52,11 @@ def broken_guarantees(journal: Sequence[ev.Event]) -> Iterator[str]:
         yield f"The conversation is left in {state}."
     yield from (f"Message {id!r} has {count} outcomes." for id, count in outcomes.items() if count != 1)
     conversation = Conversation.replay(journal)
-    messages = conversation.transcript.messages
-    if fault := history_fault(messages):
+    if fault := history_fault(conversation.transcript.messages):
         yield f"The history is not valid: {fault}."
     for id, outcome in conversation.outcomes.items():
-        last = messages[outcome.end - 1] if outcome.start < outcome.end else None
+        messages = conversation.messages_of(outcome)
+        last = messages[-1] if messages else None
         cut = last is not None and last.role == "assistant" and last.interrupted
         if cut and outcome.status is ev.Status.ANSWERED and outcome.workflow_state is None:
             yield f"Message {id!r} was answered with text that had been cut."

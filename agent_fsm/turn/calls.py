@@ -77,7 +77,11 @@ async def run_calls(run: Run, cleared: Sequence[Cleared]) -> list[ev.ApprovalReq
 
 async def _run_call(run: Run, item: Cleared) -> list[ev.ApprovalRequested]:
     call, turn_id = item.call, run.turn.id
-    start = ev.ToolStarted(call.id, call.name, call.arguments, message_id=turn_id)
+    # An agent can always be resumed. Whether it can be repeated depends on what it goes on to run.
+    idempotent = item.tool.idempotent and not isinstance(item.tool.function, Subagent)
+    start = ev.ToolStarted(
+        call.id, call.name, call.arguments, idempotent or None, message_id=turn_id
+    )
     await run.begin(lambda _: [start])
 
     finish = _Finish(run.scope(call.id))
@@ -134,7 +138,7 @@ async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> tracing.T
     if report.error_type is TimeoutError and isinstance(item.tool.function, Subagent):
         # Left alone, it would go on spending, and none of that would be counted.
         stopped = await stop_subagent(run, item.tool.function, item.call.id, report.text)
-        report.spending = stopped.spending
+        report.spending, report.idempotent = stopped.spending, stopped.idempotent
     finish.result = _result(item, report)
     finish.has_succeeded = report.has_returned
     finish.seconds = round(run.session.clock.now() - started, 4)

@@ -33,6 +33,7 @@ from agent_fsm import (
     tool,
 )
 from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.transcript import history_fault
 from agent_fsm.runtime import admission, subscriptions
 from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call
 from tests.support import assert_sound
@@ -244,6 +245,21 @@ class Interleavings(RuleBasedStateMachine):
         self.send(which, plan, "queue", False, 120, "hello")
         self.send(which, [], "queue", False, count, "hello")
 
+    @rule(which=HOSTS, back=st.integers(1, 3), force=st.booleans(), count=st.sampled_from([0, 200]))
+    def rewind(self, which, back, force, count):
+        self.run_loop(count)  # An edit is refused unless the conversation is idle.
+        self.chores.append(self.start(self.machines[which].rewind(f"m{max(0, len(self.callers) - back)}", force)))
+
+    @rule(which=HOSTS, plan=st.lists(st.sampled_from(list(BEHAVIOURS)), max_size=1), count=st.sampled_from([0, 200]))
+    def regenerate(self, which, plan, count):
+        self.run_loop(count)
+        self.plan += plan
+        self.chores.append(self.start(self.machines[which].regenerate()))
+
+    @rule(which=HOSTS, said=st.sampled_from([("hello", "user"), (SECRET, "user"), ("a note", "assistant")]))
+    def add_message(self, which, said):
+        self.chores.append(self.start(self.machines[which].add_message(*said)))
+
     @rule(count=st.integers(1, 40))
     def run_loop(self, count):
         self.runner.run(ticks(count))
@@ -306,9 +322,12 @@ class Interleavings(RuleBasedStateMachine):
             stored = self.store._journals.get("c", [])
             assert live.seq <= len(stored)
             replayed = Conversation.replay(stored[: live.seq])
-            for part in ("state", "transcript", "visit", "data", "outcomes", "agent", "timer"):
+            for part in ("state", "transcript", "visit", "data", "outcomes", "ledger", "agent", "timer"):
                 assert getattr(replayed, part) == getattr(live, part)
             assert (live.state == "Ready") == (not live.unsettled)
+            begun = [each for each in machine.exchanges if each.message_id not in live.queue.waiting]
+            shown = [said for each in begun for said in each.messages]
+            assert shown == [*machine.history, *(live.turn.early_results if live.turn else ())]
 
     def teardown(self):
         try:
@@ -359,11 +378,40 @@ class Interleavings(RuleBasedStateMachine):
         assert not (self.is_guarded and any(SECRET in message.text for message in sent))
         assert all(request.messages for request in self.agent.model.requests)
         assert not any(message.files for message in sent if message.role != "assistant")  # Each became a URL.
+        check_edits(journal)
         if conversation.visit:
             check_writes(journal, Data(**conversation.data))
             check_deadlines(journal)
             check_branches(journal)
             check_moves(journal)
+
+
+def check_edits(journal):
+    """An edit passes no effect unless forced, leaves the workflow alone, and changes no earlier reply."""
+    conversation, began, replies, last_effect = Conversation(), {}, {}, 0
+    for event in journal:
+        before = conversation.workflow_path, conversation.data, conversation.timer, conversation.usage
+        history = list(conversation.transcript.messages)
+        conversation.apply(event)
+        match event:
+            case events.TurnStarted() | events.MessageJoined():
+                began[event.message_id] = event.seq, history
+            case events.ToolStarted(name="child"):
+                pass
+            case events.ToolStarted() | events.ActionStarted() | events.DataChanged():
+                last_effect = event.seq
+            case events.StateChanged(chart="workflow"):
+                last_effect = event.seq
+            case events.TurnEnded():
+                replies[event.message_id] = tuple(history[conversation.outcomes[event.message_id].start :])
+            case events.Rewound():
+                assert before == (conversation.workflow_path, conversation.data, conversation.timer, conversation.usage)
+                assert history_fault(conversation.transcript.messages) is None
+                if event.message_id in began:
+                    seq, history = began[event.message_id]
+                    assert conversation.transcript.messages == history
+                    assert event.forced or last_effect < seq
+    assert replies == {id: conversation.messages_of(outcome) for id, outcome in conversation.outcomes.items()}
 
 
 def check_writes(journal, data):

@@ -1,11 +1,11 @@
 """Inputs, which any process may append."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.events.base import Event, WhenBusy
-from agent_fsm.core.messages import Message
+from agent_fsm.core.messages import AssistantMessage, Message, UserMessage
 from agent_fsm.core.values import (
     MoveRequest,
     Overrides,
@@ -14,7 +14,7 @@ from agent_fsm.core.values import (
 
 @dataclass(frozen=True, slots=True)
 class MessageAccepted(Event):
-    """A message joined the queue. One with no text asks the workflow to move, or to start."""
+    """A message joined the queue. One with no text asks for a regeneration, a move or a start."""
 
     message_id: str = field(kw_only=True)
     text: str | None = None
@@ -26,6 +26,16 @@ class MessageAccepted(Event):
     move: MoveRequest | None = None
     holder: str | None = None
     """The process that holds the live objects, such as hooks, that came with the message."""
+    role: Literal["user", "assistant"] | None = None
+    """Whose words they are, if they are only to be added to the history."""
+    regenerate: bool | None = None
+    """True if its turn repeats the last model call. The reply to that leaves the history as the turn starts."""
+
+    def said(self) -> Message:
+        """Its words, as the history has them."""
+        if self.role == "assistant":
+            return AssistantMessage(self.text or "")
+        return UserMessage(self.text or "", self.images or (), self.files or ())
 
     @property
     def is_deadline(self) -> bool:
@@ -49,6 +59,15 @@ class ApprovalDecided(Event):
     reason: str | None = None
     arguments: dict[str, Any] | None = None
     """Arguments to run the call with, in place of the model's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rewound(Event):
+    """The history went back to just before a message. The workflow's state and data did not."""
+
+    message_id: str = field(kw_only=True)
+    forced: bool | None = None
+    """True if it passed a side effect, a move or a change to the data."""
 
 
 @dataclass(frozen=True, slots=True)

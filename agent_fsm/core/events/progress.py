@@ -142,6 +142,8 @@ class ToolStarted(Event):
     call_id: str
     name: str
     arguments: str
+    idempotent: bool | None = field(default=None, repr=False, compare=False)
+    """True if the tool is. An agent says so only when it finishes, and format 1 never does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +155,8 @@ class ToolFinished(Event):
     usage: Usage | None = None
     """What the tool spent, if it is another agent."""
     estimated_tokens: int | None = None
+    idempotent: bool | None = field(default=None, repr=False, compare=False)
+    """True if the tool is another agent, and all that it ran is idempotent."""
 
 
 @dataclass(frozen=True, slots=True)

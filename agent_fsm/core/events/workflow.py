@@ -49,6 +49,7 @@ class ActionStarted(Event):
     action: Action
     parent: str | None = None
     """The state again, as the journal knows it, if it is a parent."""
+    idempotent: bool | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +94,8 @@ class BranchFinished(Event):
     error: Failure | None = None
     usage: Usage = NO_USAGE
     estimated_tokens: int | None = None
+    idempotent: bool | None = field(default=None, repr=False, compare=False)
+    """True if all that the child ran is idempotent."""
 
 
 @dataclass(frozen=True, slots=True)
