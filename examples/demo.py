@@ -9,9 +9,8 @@ import os
 import sys
 from pathlib import Path
 
-from agent_fsm import Agent, AgentState, ChatAgentStateMachine, StateChanged, errors, events
-from agent_fsm.cli.terminal import Screen, count, plain_errors
-from agent_fsm.cli.view import View
+from agent_fsm import Agent, AgentState, ChatAgentStateMachine, StateChanged, TextDelta, errors, events
+from agent_fsm.cli.terminal import plain_errors, printable
 
 SMALL_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [
@@ -31,54 +30,67 @@ def multiply(a: int, b: int) -> int:
     return a * b
 
 
-async def demo(model: str, screen: Screen) -> bool:
+def show(text: str = "", end: str = "\n") -> None:
+    print(printable(text), end=end, flush=True)
+
+
+async def demo(model: str) -> bool:
     agent = Agent(model, instructions="You are a helpful assistant. Answer in one sentence.", tools=[multiply])
-    introduce(model, screen)
+    introduce(model)
     async with ChatAgentStateMachine(agent) as machine:
         happenings = machine.subscribe(deltas=True)
         tickets = [await machine.submit(text) for text in MESSAGES]  # Each returns as soon as it is queued.
         numbers = {ticket.message_id: number for number, ticket in enumerate(tickets, 1)}
 
-        view, answered, calls = View(screen, screen), 0, 0
+        answered, calls = 0, 0
         async for event in happenings:
-            view.show(event)
             match event:
+                case StateChanged():
+                    show(f"  ○ {event.source} ─{event.trigger}→ {event.target}")
+                    if event.target == AgentState.READY and event.message_id == tickets[-1].message_id:
+                        break
                 case events.TurnStarted():
                     number = numbers[event.message_id]
-                    screen.say((f"\nMessage {number} of {len(MESSAGES)}: ", "green"), (MESSAGES[number - 1], "bold"))
+                    show(f"\nMessage {number} of {len(MESSAGES)}: {MESSAGES[number - 1]}")
+                case TextDelta():
+                    show(event.text, end="")
+                case events.ModelResponded() if event.message.text:
+                    show()
+                case events.ModelFailed() if event.retry_in is not None:
+                    show(f"\n  That attempt failed, and is made again: {event.error.message}")
                 case events.ToolStarted():
                     calls += 1
-                case events.TurnEnded(error=None):
-                    answered += 1
-                case events.TurnEnded(error=failure):
-                    if not answered and not isinstance(failure.to_error(), errors.IncompleteAnswerError):
-                        await machine.aclose(cancel=True)  # The model can't be reached, so the rest would fail too.
-                        raise failure.to_error()
-                    Screen(sys.stderr).error(failure.message)
-                case StateChanged(target=AgentState.READY) if event.message_id == tickets[-1].message_id:
-                    break
+                    show(f"  ▸ {event.name} {event.arguments}")
+                case events.ToolFinished():
+                    show(f"  ◂ {event.result.name} {event.result.text}")
+                case events.TurnEnded():
+                    try:
+                        await tickets[numbers[event.message_id] - 1]
+                        answered += 1
+                    except errors.AgentError as error:
+                        if not answered and not isinstance(error, errors.IncompleteAnswerError):
+                            await machine.aclose(cancel=True)  # The model can't be reached, so the rest would fail too.
+                            raise
+                        print(printable(f"error: {error}"), file=sys.stderr)
 
-        moves = count(len(machine.state_history), "state change")
-        screen.say(
-            (f"\n{answered} of {len(MESSAGES)} answered", "bold"), f", with {count(calls, 'tool call')} and {moves}."
-        )
-        screen.say("The chart, with the path that this run took: ", (str(save_diagram(machine)), "bold"))
-    screen.say("To talk to the model yourself: ", (f"agent-fsm chat --model {model}", "bold"))
+        tools, moves = f"{calls} tool call{'' if calls == 1 else 's'}", len(machine.state_history)
+        show(f"\n{answered} of {len(MESSAGES)} answered, with {tools} and {moves} state changes.")
+        show(f"The chart, with the path that this run took: {save_diagram(machine)}")
+    show(f"To talk to the model yourself: agent-fsm chat --model {model}")
     return answered == len(MESSAGES)
 
 
-def introduce(model: str, screen: Screen) -> None:
-    screen.say(("agent_fsm runs an LLM agent as a state machine.", "bold"))
-    screen.say(model, lead=("Model: ", "dim"))
+def introduce(model: str) -> None:
+    show("agent_fsm runs an LLM agent as a state machine.")
+    show(f"Model: {model}")
     if model == SMALL_MODEL:
-        note = "It runs on this computer, after one 270 MB download. It is tiny, so expect clumsy answers."
-        screen.say((note, "dim"), lead="       ")
-    screen.say("multiply(a, b), a plain Python function", lead=("Tool:  ", "dim"))
-    screen.say(f"\nWe send {len(MESSAGES)} messages at once. The machine queues them and answers in order.")
-    screen.say("Lines with ○ are its moves between states, and lines with ▸ are tool calls.")
+        show("       It runs on this computer, after one 270 MB download. It is tiny, so expect clumsy answers.")
+    show("Tool:  multiply(a, b), a plain Python function")
+    show(f"\nWe send {len(MESSAGES)} messages at once. The machine queues them and answers in order.")
+    show("Lines with ○ are its moves between states, and lines with ▸ are tool calls.")
     for state, meaning in STATES.items():
-        screen.say(meaning, lead=(f"  {state:<17}", "cyan"))
-    screen.say()
+        show(f"  {state:<17}{meaning}")
+    show()
 
 
 def save_diagram(machine: ChatAgentStateMachine) -> Path:
@@ -92,4 +104,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=os.environ.get("AGENT_FSM_MODEL") or SMALL_MODEL)
     with plain_errors():
-        sys.exit(0 if asyncio.run(demo(parser.parse_args().model, Screen(sys.stdout))) else 1)
+        sys.exit(0 if asyncio.run(demo(parser.parse_args().model)) else 1)
