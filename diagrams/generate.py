@@ -2,6 +2,7 @@
 
 import asyncio
 import runpy
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -40,12 +41,18 @@ async def eventful_run() -> Diagram:
 
 
 def workflow_of(example: str) -> Diagram:
-    return Diagram(runpy.run_path(str(FOLDER.parent / "examples" / f"{example}.py"))["agent"].workflow.chart)
+    examples = FOLDER.parent / "examples"
+    sys.path.insert(0, str(examples))  # As for a script, so that it finds the modules beside it.
+    try:
+        return Diagram(runpy.run_path(str(examples / f"{example}.py"))["agent"].workflow.chart)
+    finally:
+        sys.path.remove(str(examples))
 
 
 DIAGRAMS: dict[str, Callable[[], Diagram]] = {
     "lifecycle": lambda: Diagram(LIFECYCLE),
     "lifecycle_run": lambda: asyncio.run(eventful_run()),
+    "research_assistant": lambda: workflow_of("research_assistant"),
     "support_bot": lambda: workflow_of("support_bot"),
     "data_pipeline": lambda: workflow_of("data_pipeline"),
     "autonomous_goal": lambda: workflow_of("autonomous_goal"),

@@ -2,7 +2,9 @@
 
 import os
 import re
+import threading
 from dataclasses import dataclass
+from functools import cached_property
 from http.client import HTTPException
 from io import BytesIO
 from pathlib import Path
@@ -26,26 +28,46 @@ class Paper:
     note: str = ""
     """Its authors and date, or how much of it was read."""
     fault: str = ""
-    """Why it has no text."""
+    """Why it has no text, or no summary."""
+    summary: str = ""
+
+
+def words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
 
 
 class Arxiv:
     """The `arxiv` package pages, retries, and keeps to arXiv's limit of one request in three seconds."""
 
     def __init__(self, url: str = ARXIV_URL) -> None:
+        self.identity = url
+        """What a stored run must have had, to be resumed with this source."""
+        self._url, self._inspector = url, _Inspector()
+        self._lock = threading.Lock()
+
+    def may_widen(self, query: str) -> bool:
+        """Whether to search for more than this. One with a field, such as `au:knuth`, is meant exactly."""
+        return not re.search(r"\b(ti|au|abs|co|jr|cat|rn|id|all|submittedDate):\S", query)
+
+    def search(self, query: str, count: int) -> list[Paper]:
+        with self._lock:  # The client keeps its pace only for one caller at a time.
+            return self._search(query, count)
+
+    @cached_property
+    def _client(self):
+        import arxiv
+
+        client, url = arxiv.Client(), self._url
+        client.query_url_format = url.replace("{", "%7B").replace("}", "%7D") + ("&{}" if "?" in url else "?{}")
+        install_opener(build_opener(self._inspector))
+        return client
+
+    def _search(self, query: str, count: int) -> list[Paper]:
         try:
             import arxiv
         except ImportError as error:
             raise ToolError('Searching arXiv needs the examples extra: pip install ".[examples]"') from error
-        self._url, self._inspector = url, _Inspector()
-        self._client = arxiv.Client()
-        self._client.query_url_format = url.replace("{", "%7B").replace("}", "%7D") + ("&{}" if "?" in url else "?{}")
-        install_opener(build_opener(self._inspector))
-
-    def search(self, query: str, count: int | None) -> list[Paper]:
-        import arxiv
-
-        self._client.page_size = min(count or 100, 100)
+        self._client.page_size = min(count, 100)
         try:
             results = list(self._client.results(arxiv.Search(query, max_results=count)))
         except arxiv.HTTPError as error:
@@ -113,13 +135,18 @@ class Folder:
             and not any(part.startswith(".") for part in path.relative_to(folder).parts)
             and path.resolve() != report.resolve()
         ]
+        self.identity = repr(self._papers)
+
+    def may_widen(self, query: str) -> bool:
+        """Any one word makes a match, so a model's phrases would bring in the whole folder."""
+        return False
 
     def search(self, query: str, count: int | None) -> list[Paper]:
         """The papers that have most of the query's words come first. An empty query matches all."""
-        words = set(re.findall(r"\w+", query.casefold()))
-        scores = {p: sum(word in f"{p.title} {p.text}".casefold() for word in words) for p in self._papers}
+        wanted = words(query)
+        scores = {p: sum(word in f"{p.title} {p.text}".casefold() for word in wanted) for p in self._papers}
         # A file that can't be read may be a match, so it is reported rather than passed over.
-        found = [paper for paper in self._papers if scores[paper] or paper.fault or not words]
+        found = [paper for paper in self._papers if scores[paper] or paper.fault or not wanted]
         return sorted(found, key=lambda paper: -scores[paper])[:count]
 
 
