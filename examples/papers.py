@@ -151,17 +151,18 @@ class Folder:
 
 
 def _read(path: Path, link: str) -> Paper:
+    name = os.fsencode(path.name).decode(errors="replace")  # One that is not UTF-8 can't be stored.
     try:
         file = File(path).attachment
     except errors.InputError as error:
-        return Paper(path.name, link, fault=str(error))
+        return Paper(name, link, fault=str(error))
     if file.media_type != "text/plain":
-        return Paper(path.name, link, fault="It is a PDF, not text.")
+        return Paper(name, link, fault="It is a PDF, not text.")
     text = re.sub(r"\r\n?", "\n", file.data.decode())
     if not text.strip():
-        return Paper(path.name, link, fault="It is empty.")
+        return Paper(name, link, fault="It is empty.")
     note = f"Only the first {MAX_CHARS:,} characters were read." if len(text) > MAX_CHARS else ""
     heading, _, body = (text := text[:MAX_CHARS].strip()).partition("\n")
     if (title := re.match(r"#+\s+(\S.*)", heading)) and body:
         return Paper(title[1].strip(), link, body.strip(), note)
-    return Paper(path.name, link, text, note)
+    return Paper(name, link, text, note)

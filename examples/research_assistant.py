@@ -268,13 +268,15 @@ async def advance(agent: Agent, folder: Path, question: str, reply: str = "") ->
                 await machine.process_message(reply)
             else:
                 await machine.start()  # After Ctrl-C or an error
-    except (asyncio.CancelledError, AgentError):
+    except (asyncio.CancelledError, AgentError) as error:
         finished, research = await watching, machine.workflow_data
         papers = [finished.get(paper.link, paper) for paper in research.papers]
         if any(paper.summary for paper in papers):  # A run with nothing to show leaves an earlier report alone.
             remark = "This run was stopped. The same command goes on with it."
             write_report(agent.deps.output, question, agent.model.name, papers, research.draft, remark)
             say(f"{remark} The report so far is in {agent.deps.output}")
+        elif isinstance(error, AgentError) and research.plan == Research().plan:
+            shutil.rmtree(folder)  # As with a wrong key: once that is put right, the model should get to plan.
         raise
     await watching
     return machine
@@ -291,7 +293,7 @@ def research(model: str, job: Job, question: str) -> Research:
         say(machine.history[-1].text)
         reply = prompt("Answer, or Enter to skip> ") or "(Use your own judgement.)"
         machine = asyncio.run(advance(agent, folder, question, reply))
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # So the same command now starts anew.
     if machine.workflow_state == "GiveUp":
         raise AgentError(machine.history[-1].text)
     chart = job.output.with_name(f"{job.output.stem}-chart.svg")

@@ -1,6 +1,8 @@
 import itertools
 import json
+import os
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -154,6 +156,12 @@ def test_one_sentence_for_every_request_still_gives_a_report(shell):
         shown = shell.run(*notes(shell, {"a.txt": b"On ants."}), "--query", "ants").stdout
     assert "Plan ─no_plan→ Search" in shown and "Critique ─failed→ Report" in shown
     assert report(shell).count("It is so.") == 2 and "could not finish" in report(shell)
+
+
+def test_a_run_that_the_model_never_answered_starts_anew(shell):
+    with shell.use(WireServer(BAD_KEY)):
+        failed = shell.run(*notes(shell, {"a.txt": b"On ants."}), "--query", "ants", status=1)
+    assert "Bad key." in failed.stderr and not list((shell.folder / "out").iterdir())
 
 
 def test_an_unclear_question_is_asked_about_once_and_the_run_waits_through_ctrl_c(shell):
@@ -328,6 +336,7 @@ def test_a_folder_is_read_as_people_save_it(shell):
         "old.txt": "café".encode("cp1252"),
         "wide.txt": "你好\r\n世界".encode("utf-16"),
         "word.txt": b"PK\3\4\0",
+        os.fsdecode(b"caf\xe9.txt") if sys.platform == "linux" else "cafe.txt": b"A name that is not UTF-8.",
         ".hidden/c.md": b"Secret.",
         "d.pdf": b"%PDF",
     }
@@ -336,7 +345,7 @@ def test_a_folder_is_read_as_people_save_it(shell):
     assert asked(server, "Title: Café\n\nOn coffee.\n")
     text = report(shell)
     for expected in (
-        "4 of 6",
+        "5 of 7",
         "[Café](../notes/a%20%281%29.MD)",
         "first 12,000",
         "It is empty",
