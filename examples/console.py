@@ -1,6 +1,5 @@
 """The research assistant's terminal: its progress, and the questions that follow a report."""
 
-import json
 import sys
 from collections.abc import AsyncIterator
 from typing import TextIO
@@ -34,11 +33,11 @@ async def watch(journal: AsyncIterator[Event], since: float) -> dict[str, Paper]
             case events.ModelFailed(retry_in=float()):
                 line = f"  Trying again: {event.error.message}"
             case events.BranchesStarted():
-                state, total = event.state, len(event.tasks)
-            case events.BranchFinished(output=str()) if state == "Search":
-                line = f"  Search {event.index + 1} of {total} found {len(json.loads(event.output))}"
-            case events.BranchFinished(output=str()):
-                paper = Paper(**json.loads(event.output))
+                total = len(event.tasks)
+            case events.BranchFinished(output=list(found)):
+                line = f"  Search {event.index + 1} of {total} found {len(found)}"
+            case events.BranchFinished(output=dict(fields)):
+                paper = Paper(**fields)
                 finished[paper.link] = paper
                 line = " ".join(f"[{len(finished)}/{total}] {paper.title}: {paper.summary or paper.fault}".split())
                 line, file = f"  {line}", sys.stdout if paper.summary else sys.stderr

@@ -20,7 +20,7 @@ from typing import Annotated
 
 from console import discuss, prompt, say, watch
 from papers import ARXIV_URL, MAX_CHARS, Arxiv, Folder, Paper, words
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field
 from report import write_report
 
 from agent_fsm import (
@@ -69,16 +69,12 @@ class Critique(BaseModel):
     problems: str = Field(max_length=600)
 
 
-# A branch that runs code answers with text.
-FromJson = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
-
-
 class Research(BaseModel):
     said: list[str] = []
     """The user's question, and then their reply to ours."""
     plan: Plan = Plan(queries=[], is_clear=True, question_for_user="")
-    found: list[Annotated[list[Paper], FromJson]] = []
-    papers: list[Annotated[Paper, FromJson]] = []
+    found: list[list[Paper]] = []
+    papers: list[Paper] = []
     draft: str = ""
     critique: Critique | None = None
     revisions: int = 0
@@ -181,9 +177,10 @@ def make_agent(model: Model | str, job: Job) -> Agent:
     summariser = Agent(model, instructions=SUMMARISE)
     model = summariser.model
 
-    def worker(name: str, code: Callable, deps: object) -> Agent:
+    def worker(name: str, code: Callable, deps: object, output_type: type) -> Agent:
         """An agent that answers its one message with code."""
-        return Agent(model, name=name, deps=deps, workflow=Workflow([State("Work", run=code)], []))
+        workflow = Workflow([State("Work", run=code)])
+        return Agent(model, name=name, deps=deps, output_type=output_type, workflow=workflow)
 
     def more_queries(research: Research) -> list[str]:
         """Those that share a word with the user's, as a small model's are often about nothing."""
@@ -199,11 +196,12 @@ def make_agent(model: Model | str, job: Job) -> Agent:
         write_report(job.output, context.data.said[0], model.name, context.data.papers, context.data.draft, remark)
         return f"The report is in {job.output}"
 
+    searcher, reader = worker("searcher", search, job, list[Paper]), worker("reader", read, summariser, Paper)
     searches = [
-        Branch(worker("searcher", search, job), task=lambda research: research.said[0], into="found"),
-        Branch(worker("searcher", search, job), each=more_queries, into="found", optional=True),
+        Branch(searcher, task=lambda research: research.said[0], into="found"),
+        Branch(searcher, each=more_queries, into="found", optional=True),
     ]
-    readers = [Branch(worker("reader", read, summariser), each=lambda research: research.papers, into="papers")]
+    readers = [Branch(reader, each=lambda research: research.papers, into="papers")]
     drafting = [
         State("Write", prompt=write, into="draft"),
         State("Critique", prompt=critique, output_type=Critique, into="critique"),

@@ -13,8 +13,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import ValidationError, to_json
 
+from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.reply import Reply
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
@@ -29,7 +31,7 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.fan_out import FanOut
 from agent_fsm.core.workflow.branches import task_texts, write_results
-from agent_fsm.core.workflow.data import read, read_back
+from agent_fsm.core.workflow.data import describe, read, read_back
 from agent_fsm.core.workflow.parts import Branch, State
 from agent_fsm.ids import new_call_id
 from agent_fsm.turn import children, user_code
@@ -286,11 +288,25 @@ def _finished(
     elif reply.error:
         status, error = ev.Status.FAILED, Failure.of(reply.error)
     else:
-        output = _as_json(reply.text if reply.output is None else reply.output)
+        try:
+            output = _as_json(_output(_task(run, start).agent, reply))
+        except ValidationError as fault:
+            unfit = OutputError(
+                f"The answer does not fit the agent's output type: {describe(fault)}"
+            )
+            status, error = ev.Status.FAILED, Failure.of(unfit)
     estimate = ending.spending.estimate
     return ev.BranchFinished(
         start.index, start.key, status, output, error, usage, estimate, message_id=run.turn.id
     )
+
+
+def _output(agent: Agent[Any], reply: Reply[Any]) -> object:
+    """A state's `run` answers with text, which the reply does not parse."""
+    if reply.output is not None:
+        return reply.output
+    shape = agent.roles.own.output
+    return shape.parse_answer(reply.text) if shape else reply.text
 
 
 def _as_json(value: object) -> Any:

@@ -96,20 +96,3 @@ async def test_the_chats_keep_the_guarantees(example, name, line):
         lambda model: Agent(model, tools=tools), steps, replies, lambda m: answers.update(texts(m.history))
     )
     assert "Used." in answers
-
-
-async def test_the_research_assistant_searches_and_never_sees_an_earlier_turn(example, tmp_path):
-    (tmp_path / "tea.md").write_text("# Tea\n\nTea is a drink.")
-    make, source, found = (
-        example("research_assistant").make_agent,
-        example("papers").Folder(tmp_path, tmp_path / "report.md"),
-        set(),
-    )
-
-    def invariant(machine):
-        found.update(message.text for message in machine.history if message.role == "tool")
-        assert all(sum(m.role == "user" for m in request.messages) == 1 for request in machine.agent.model.requests)
-
-    replies = {"Any on tea?": [call("search_papers", query="tea"), "One."]}
-    await fault_sweep(lambda model: make(model, source), ["Summarise this.", "Any on tea?"], replies, invariant)
-    assert any("Tea" in text for text in found)

@@ -126,6 +126,12 @@ async def test_different_agents_with_workflows_types_and_the_callers_deps():
     assert data.notes == [Note(wordCount=3)] * 2 and typed.model.requests[0].messages[0].text == '{"topic":"a"}'
 
 
+async def test_the_answer_of_a_childs_code_is_read_as_its_output_type():
+    coded = agent_for(output_type=Note, workflow=Workflow([State("Say", run=lambda context: context.history[0].text)]))
+    _, data = await run(fan(Branch(coded, each=lambda _: [{"wordCount": 1}, "prose"], into="notes", optional=True)))
+    assert data.notes == [Note(wordCount=1)]
+
+
 async def test_no_tasks_give_an_empty_list():
     reply, data = await run(fan(Branch(agent_for(), each=lambda _: [], into="topics")))
     assert (reply.text, data.topics) == ("Done.", [])
