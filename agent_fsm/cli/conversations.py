@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -15,20 +16,33 @@ from agent_fsm.cli.keyboard import Keyboard
 from agent_fsm.cli.loading import open_archive
 from agent_fsm.cli.terminal import Screen, count, one_line
 from agent_fsm.core.errors import InputError
+from agent_fsm.stores.base import Query
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
-async def list_all(location: str | None) -> None:
+def _read_labels(given: Sequence[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for each in given:
+        key, equals, value = each.partition("=")
+        if not equals:
+            raise InputError(f"{each!r} is not a label. Write KEY=VALUE, such as owner=ada.")
+        if labels.setdefault(key, value) != value:
+            raise InputError(f"The label {key!r} is given twice, and a conversation has only one value for it.")
+    return labels
+
+
+async def list_all(location: str | None, labels: Sequence[str] = ()) -> None:
+    query = Query(labels=_read_labels(labels) or None)
     async with open_archive(location, "read") as archive:
-        infos = sorted([info async for info in archive.scan()], key=lambda info: -info.updated)
+        infos = sorted([info async for info in archive.scan(query)], key=lambda info: -info.updated)
     rows = [
         [one_line(i.id), one_line(i.state), one_line(i.workflow_state or "-"), str(i.seq), wording.moment(i.updated)]
         for i in infos
     ]
     screen = Screen(sys.stdout)
     if not rows:
-        Screen(sys.stderr).say("The store has no conversations.")
+        Screen(sys.stderr).say("No conversation has those labels." if labels else "The store has no conversations.")
     elif screen.is_terminal:
         from rich.cells import cell_len
 
@@ -84,7 +98,30 @@ async def fork(id: str, new_id: str, at: int | None, location: str | None, *, re
     Screen(sys.stdout).say(one_line(f"Forked {id} as {new_id}"))
 
 
-def delete(id: str, location: str | None, *, yes: bool) -> None:
+def delete(id: str | None, location: str | None, *, yes: bool, labels: Sequence[str] = ()) -> None:
+    if id is not None and not labels:
+        _delete_one(id, location, yes=yes)
+    elif id is None and labels:
+        _delete_labelled(_read_labels(labels), location, yes=yes)
+    else:
+        raise InputError("Give either a conversation's id or --label KEY=VALUE.")
+
+
+def _delete_labelled(labels: dict[str, str], location: str | None, *, yes: bool) -> None:
+    async def find() -> int:
+        async with open_archive(location, "read") as archive:
+            return len([info.id async for info in archive.scan(Query(labels=labels))])
+
+    async def erase() -> int:
+        async with open_archive(location, "write") as archive:
+            return await archive.delete_labelled(labels)
+
+    if not yes:
+        _confirm(f"Delete {count(asyncio.run(find()), 'conversation')} for good?")
+    Screen(sys.stdout).say(f"Deleted {count(asyncio.run(erase()), 'conversation')}")
+
+
+def _delete_one(id: str, location: str | None, *, yes: bool) -> None:
     async def find() -> None:
         async with open_archive(location, "read") as archive:
             await archive.events(id, limit=1)

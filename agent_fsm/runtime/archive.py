@@ -2,10 +2,10 @@
 
 import io
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from agent_fsm.clock import SYSTEM_CLOCK, Clock
 from agent_fsm.core import decisions
@@ -16,17 +16,25 @@ from agent_fsm.core.errors import (
     ConfigurationError,
     ConflictError,
     InputError,
+    StoreError,
     TurnCancelledError,
     UnknownConversationError,
 )
 from agent_fsm.core.lifecycle import AgentState
+from agent_fsm.core.messages import is_storable_name
 from agent_fsm.runtime import export_format
 from agent_fsm.runtime.inputs import MAX_ID_CHARS, check_id
-from agent_fsm.stores.base import ConversationInfo, Query, Store
+from agent_fsm.stores.base import ConversationInfo, Query, Store, require_label_index
 
 _PAGE = 1000
 _MAX_LINKED_ID = 2 * MAX_ID_CHARS
 _NOT_RESUMED = "The conversation was copied while this was unfinished."
+
+
+class Page(NamedTuple):
+    conversations: Sequence[ConversationInfo]
+    next: str | None
+    """The `after` of the next page, or None if this is the last."""
 
 
 class Archive:
@@ -39,13 +47,43 @@ class Archive:
             )
         self._store, self._clock = store, clock
 
-    async def scan(self, query: Query = Query()) -> AsyncIterator[ConversationInfo]:
-        """Every conversation that matches, a page at a time. No lock is held between pages."""
+    async def page(
+        self, query: Query = Query(), *, after: str | None = None, limit: int = 50
+    ) -> Page:
+        """Some of the conversations that match. For more, pass the page's `next` as `after`."""
+        if type(limit) is not int or not 1 <= limit <= _PAGE:
+            raise InputError(f"A page's limit must be a whole number from 1 to {_PAGE}.")
+        if not (after is None or is_storable_name(after)):
+            raise InputError("`after` is not a cursor. Pass the last page's `next`.")
+        found = await self._list(query, after or "", limit + 1)
+        return Page(found[:limit], query.cursor(found[limit - 1]) if len(found) > limit else None)
+
+    async def scan(
+        self, query: Query = Query(), *, children: bool = False
+    ) -> AsyncIterator[ConversationInfo]:
+        """Every conversation that matches, a page at a time. No lock is held between pages.
+
+        Children have no labels to match. With `children`, each match is followed by its own, at any depth.
+        """
         after = ""
-        while page := await self._store.list(query, after=after, limit=_PAGE):
+        while page := await self._list(query, after, _PAGE):
             for info in page:
                 yield info
-            after = page[-1].id
+                if children:
+                    async for child in self.scan(Query(parent=info.id), children=True):
+                        yield child
+            after = query.cursor(page[-1])
+
+    async def _list(self, query: Query, after: str, limit: int) -> Sequence[ConversationInfo]:
+        """A store that ignored a label would show one user's conversations to another, or erase everyone's."""
+        if query.labels or query.newest_first:
+            require_label_index(self._store)
+        found = await self._store.list(query, after=after, limit=limit)
+        if not all(map(query.matches_labels, found)):
+            raise StoreError(
+                f"{type(self._store).__name__}.list() ignored Query.labels, so its answer was not used."
+            )
+        return found
 
     async def events(self, id: str, limit: int | None = None) -> Sequence[ev.Event]:
         """A conversation's journal."""
@@ -88,7 +126,7 @@ class Archive:
     ) -> None:
         """Copy a conversation up to the event `at`, with any that were decided together with it.
 
-        Unfinished work is treated as in an import.
+        Unfinished work is treated as in an import. The copy has the labels that the original has now.
         """
         events = await self.events(id)
         if at is not None and not 1 <= at <= len(events):
@@ -106,13 +144,31 @@ class Archive:
                 family |= {
                     member: await self.events(member) for member in await self._family(child)
                 }
-        await self._copy(family, id, new_id, resume)
+        await self._copy(family, id, new_id, resume, await self._labels(id))
 
     async def delete(self, id: str) -> None:
         """Erase a conversation for good, with those of any agents that it called."""
         await self.events(id, limit=1)
-        for member in reversed(await self._family(id)):
+        await self._erase(id)
+
+    async def delete_labelled(self, labels: Mapping[str, str]) -> int:
+        """Erase every conversation that has all of these labels, as `delete` does. Return how many, less children."""
+        query = Query(labels={} if labels is None else labels)  # It refuses an empty filter.
+        count = 0
+        async for info in self.scan(query):
+            # It may have been given to someone else since its page was read.
+            if any(map(query.matches_labels, await self._store.list(Query(id=info.id), limit=1))):
+                count += await self._erase(info.id)
+        return count
+
+    async def _erase(self, id: str) -> bool:
+        """Children go first, so that a second try finds what an interrupted one left."""
+        for member in reversed((await self._family(id))[1:]):
             await self._store.delete(member)
+        erased = await self._store.delete(id)
+        for member in reversed((await self._family(id))[1:]):  # A running turn may have begun more.
+            await self._store.delete(member)
+        return erased
 
     async def prune(self, older_than: timedelta) -> int:
         """Delete conversations that have been Ready, with no deadline, for this long. Return how many."""
@@ -146,6 +202,12 @@ class Archive:
             ev.stamp(event, seq, self._clock.now())
         await self._store.append(info.id, events)
 
+    async def _labels(self, id: str) -> Mapping[str, str]:
+        """A conversation's labels, which for a child are its parent's."""
+        for info in await self._store.list(Query(id=id), limit=1):
+            return info.labels if info.parent is None else await self._labels(info.parent)
+        return {}
+
     async def _family(self, id: str) -> list[str]:
         """A conversation, then those that are linked to it, at any depth."""
         family = [id]
@@ -154,7 +216,12 @@ class Archive:
         return family
 
     async def _copy(
-        self, family: dict[str, Sequence[ev.Event]], original: str, id: str, resume: bool
+        self,
+        family: dict[str, Sequence[ev.Event]],
+        original: str,
+        id: str,
+        resume: bool,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         check_id(id, "conversation")
         copies = {}
@@ -166,6 +233,7 @@ class Archive:
                 f"Conversation {member!r}",
                 ev.JournalCopied(resume, parent),
                 self._clock.now(),
+                labels if parent is None else None,
             )
             if await self._store.read(name, limit=1):
                 raise ConflictError(
@@ -188,13 +256,18 @@ def _unfinished_children(conversation: Conversation, resume: bool) -> set[str]:
 
 
 def _settled(
-    events: Sequence[ev.Event], source: str, copied: ev.JournalCopied, now: float
+    events: Sequence[ev.Event],
+    source: str,
+    copied: ev.JournalCopied,
+    now: float,
+    labels: Mapping[str, str] | None,
 ) -> list[ev.Event]:
     """A journal marked as a copy. Unless it is resumed, its unfinished messages are cancelled."""
     original = Conversation()
     original.apply_stored(events, source)
     batch = Batch(original, now)
-    batch.add([copied])
+    is_relabelled = labels is not None and labels != original.labels
+    batch.add([copied, ev.LabelsChanged(dict(labels or {}))] if is_relabelled else [copied])
     if not copied.resumed:
         cancels = decisions.cancel(batch.conversation, original.unsettled, _NOT_RESUMED)
         batch.add([event for event in cancels if type(event) is not ev.DeadlineSet])

@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError, StoreError
+from agent_fsm.core.labels import check_labels
 from agent_fsm.stores import codec, content
 
 _MAX_LINE = 256 * 2**20
@@ -91,6 +92,12 @@ def _read_events(source: str, line: str) -> Sequence[ev.Event]:
         events = codec.decode(map(codec.encode, codec.decode([line.encode()], source)), source)
     except StoreError as error:
         raise InputError(str(error)) from None
+    try:
+        for event in events:
+            if isinstance(event, ev.LabelsChanged):
+                check_labels(event.labels)
+    except InputError as error:
+        raise InputError(f"{source} has labels that can't be stored. {error}") from None
     if not all(0 <= event.time < _YEAR_3000 for event in events):
         raise InputError(f"{source} has a time that is not in seconds since 1970.")
     return events

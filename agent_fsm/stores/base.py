@@ -1,12 +1,15 @@
 """The Store protocol, and the policy for who may run a stored conversation's turn."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, fields
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
-from agent_fsm.core.errors import InputError
+from agent_fsm.core.errors import ConfigurationError, InputError
+from agent_fsm.core.labels import check_labels
+from agent_fsm.core.messages import is_storable_name
 from agent_fsm.core.visit import DEADLINE_EVENTS, replaces_deadline, timer_after
 
 
@@ -24,12 +27,14 @@ class ConversationInfo:
     parent: str | None = None
     agent: str | None = None
     """The name of its agent, which is "" for an unnamed one. None means that it has never been assigned one."""
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """A child has none of its own."""
 
 
-INFO_FIELDS = tuple(field.name for field in fields(ConversationInfo))
+INFO_FIELDS = tuple(each.name for each in fields(ConversationInfo))
 
 
-_INDEXED = {*DEADLINE_EVENTS, ev.WorkflowStarted, ev.StateRenamed, ev.ConversationLinked}
+_INDEXED = {*DEADLINE_EVENTS, ev.WorkflowStarted, ev.StateRenamed, ev.ConversationLinked, ev.LabelsChanged}
 
 
 def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
@@ -48,6 +53,8 @@ def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
             changes["workflow_state"] = event.state
         elif isinstance(event, (ev.ConversationLinked, ev.JournalCopied)):
             changes["parent"] = event.parent
+        elif isinstance(event, ev.LabelsChanged):
+            changes["labels"] = dict(event.labels)
     return changes
 
 
@@ -61,10 +68,39 @@ class Query:
     parent: str | None = None
     id: str | None = None
     agent: str | None = None
+    labels: Mapping[str, str] | None = field(default=None, hash=False)
+    """A conversation must have all of these."""
+    newest_first: bool = False
+    """In descending order of `(updated, id)`, and not in order of id."""
 
     def __post_init__(self) -> None:
         if isinstance(self.states, str):
             raise InputError(f"states is a list: write states=[{self.states!r}].")
+        if self.labels is not None:
+            object.__setattr__(self, "labels", check_labels(self.labels))
+            if not self.labels:
+                raise InputError("The label filter is empty, so it would match every conversation. Give a label.")
+
+    def matches_labels(self, info: ConversationInfo) -> bool:
+        return self.labels is None or self.labels.items() <= info.labels.items()
+
+    def cursor(self, info: ConversationInfo) -> str:
+        """The `after` of the page that follows a conversation. It holds whatever becomes of that conversation."""
+        return f"{info.updated!r}_{info.id}" if self.newest_first else info.id
+
+
+def read_cursor(after: str) -> tuple[float, str]:
+    """The `(updated, id)` that all of a newest-first page is less than."""
+    if not after:
+        return math.inf, ""
+    time, _, id = after.partition("_")
+    try:
+        updated = float(time)
+    except ValueError:
+        updated = math.nan
+    if not (math.isfinite(updated) and id and is_storable_name(id)):
+        raise InputError("`after` is not a cursor of a newest-first listing. Pass the last page's `next`.")
+    return updated, id
 
 
 @dataclass(slots=True)
@@ -111,6 +147,10 @@ class Ownership(Protocol):
 class Store(Protocol):
     """Journals by conversation id. Any event loop may call it. Every method raises StoreError when it fails."""
 
+    @property
+    def indexes_labels(self) -> bool:
+        """True, to say that `list` heeds `Query.labels` and `Query.newest_first`. Older stores would ignore them."""
+
     def append(self, id: str, events: Sequence[ev.Event]) -> Awaitable[None]:
         """Store all of the events durably, or none. Raise ConflictError unless they are numbered from the end.
 
@@ -121,7 +161,7 @@ class Store(Protocol):
         """The events that follow a sequence number. An unknown conversation has none."""
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
-        """A page of conversations in order of id. For the next page, pass the last id as `after`."""
+        """A page of conversations in the query's order. For the next page, pass `query.cursor(last)` as `after`."""
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
         """The conversations with the earliest deadlines, earliest first, leaving out linked ones."""
@@ -144,3 +184,11 @@ class Store(Protocol):
 
     async def aclose(self) -> None:
         """Release files and connections. Using the store again reopens them."""
+
+
+def require_label_index(store: Store) -> None:
+    if getattr(store, "indexes_labels", None) is not True:
+        raise ConfigurationError(
+            f"{type(store).__name__} does not index labels. Have its list() heed Query.labels and "
+            "Query.newest_first, and give ConversationInfo.labels. Then set indexes_labels = True on it."
+        )

@@ -11,7 +11,7 @@ from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import ConflictError
 from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores import content
-from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Ownership, Query, info_changes
+from agent_fsm.stores.base import ConversationInfo, Listener, Notice, Ownership, Query, info_changes, read_cursor
 from agent_fsm.stores.delivery import Listeners
 from agent_fsm.stores.per_process import ProcessKey, fork_safe_lock, this_process
 
@@ -22,7 +22,19 @@ _lock = fork_safe_lock()
 class MemoryStore:
     """Keeps journals in a dictionary. It is what a machine or a host uses unless it is given a store."""
 
-    __slots__ = ("_by_agent", "_children", "_contents", "_done", "_hosts", "_infos", "_journals", "_listeners")
+    __slots__ = (
+        "_by_agent",
+        "_by_label",
+        "_children",
+        "_contents",
+        "_done",
+        "_hosts",
+        "_infos",
+        "_journals",
+        "_listeners",
+    )
+
+    indexes_labels = True
 
     def __init__(self) -> None:
         self._journals: dict[str, list[Event]] = {}
@@ -32,6 +44,7 @@ class MemoryStore:
         self._done: asyncio.Future[None] | None = None
         self._hosts: dict[str, ProcessKey] = {}
         self._children: dict[str, set[str]] = {}
+        self._by_label: dict[tuple[str, str], set[str]] = {}
         self._by_agent: dict[str, set[str]] | None = None
         """The conversations that each agent has had. It is built by the first query that needs it."""
 
@@ -43,6 +56,8 @@ class MemoryStore:
             length = len(self._journals.get(id, ()))
             if length != events[0].seq - 1:
                 raise ConflictError(f"Conversation {id!r} ends at event {length}, not {events[0].seq - 1}.")
+            if "labels" in changes:
+                self._index_labels(id, changes["labels"])
             self._journals.setdefault(id, []).extend(events)
             if files:
                 self._keep(id, files, {file.hash: file.data for file in files if file.data is not None})
@@ -70,8 +85,11 @@ class MemoryStore:
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
         with _lock:
             infos = self._current_infos(self._candidates(query))
-            matches = (info for info in infos if info.id > after and _matches(info, query))
-            return heapq.nsmallest(limit, matches, key=lambda info: info.id)
+            matches = (info for info in infos if _matches(info, query))
+            if query.newest_first:
+                start = read_cursor(after)
+                return heapq.nlargest(limit, (info for info in matches if _recency(info) < start), key=_recency)
+            return heapq.nsmallest(limit, (info for info in matches if info.id > after), key=lambda info: info.id)
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
         with _lock:
@@ -83,6 +101,7 @@ class MemoryStore:
         with _lock:
             if id not in self._journals or seq not in (None, len(self._journals[id])):
                 return False
+            self._index_labels(id, {})
             del self._journals[id]
             self._contents.pop(id, {}).clear()  # Attachments that are still in use refer to this dictionary.
             self._infos.pop(id, None)
@@ -117,12 +136,24 @@ class MemoryStore:
             kept.setdefault(hash, data)
         content.bind([file for file in files if file.hash in contents], partial(_fetch, kept), f"Conversation {id!r}")
 
+    def _index_labels(self, id: str, labels: dict[str, str]) -> None:
+        """Call this before the journal changes, while it still says which labels are in the index."""
+        for info in self._current_infos([id]) if self._by_label else ():
+            for label in info.labels.items():
+                self._by_label[label].discard(id)
+                if not self._by_label[label]:
+                    del self._by_label[label]
+        for label in labels.items():
+            self._by_label.setdefault(label, set()).add(id)
+
     def _candidates(self, query: Query) -> Iterable[str]:
         """The ids that may match, from the narrowest index."""
         if query.id is not None:
             return [query.id]
         if query.parent is not None:
             return self._children.get(query.parent, ())
+        if query.labels:
+            return min((self._by_label.get(label, ()) for label in query.labels.items()), key=len)
         if query.agent is None:
             return self._journals
         if self._by_agent is None:
@@ -151,6 +182,10 @@ def _index_agents(index: dict[str, set[str]], id: str, events: Sequence[Event]) 
             index.setdefault(event.agent.name, set()).add(id)
 
 
+def _recency(info: ConversationInfo) -> tuple[float, str]:
+    return info.updated, info.id
+
+
 def _matches(info: ConversationInfo, query: Query) -> bool:
     return (
         (query.states is None or info.state in query.states)
@@ -158,6 +193,7 @@ def _matches(info: ConversationInfo, query: Query) -> bool:
         and (query.updated_before is None or info.updated < query.updated_before)
         and query.parent in (None, info.parent)
         and query.agent in (None, info.agent)
+        and query.matches_labels(info)
     )
 
 

@@ -109,7 +109,12 @@ class Pool:
         async with self._slots:
             db = self._idle.pop() if self._idle else await self._connect()
             try:
-                cursor = await db.execute(statement, values, binary=True)
+                if statement.startswith(sql.WALKS_AN_INDEX):
+                    async with db.transaction():
+                        await db.execute(sql.ONLY_INDEXES)
+                        cursor = await db.execute(statement, values, binary=True)
+                else:
+                    cursor = await db.execute(statement, values, binary=True)
                 rows = await cursor.fetchall()
             except _CONTENTION:
                 self._idle.append(db)

@@ -32,8 +32,17 @@ BEGIN
     END IF;
     c := json_populate_record(c, _changes);
     UPDATE agent_fsm.conversations SET seq = c.seq, updated = c.updated, state = c.state,
-        workflow_state = c.workflow_state, deadline = c.deadline, parent = c.parent, agent = c.agent
+        workflow_state = c.workflow_state, deadline = c.deadline, parent = c.parent, agent = c.agent, labels = c.labels
         WHERE number = c.number;
+    IF c.labels IS NOT NULL THEN
+        IF _changes->'labels' IS NULL THEN
+            UPDATE agent_fsm.labels SET updated = c.updated WHERE id = _id;
+        ELSE
+            DELETE FROM agent_fsm.labels WHERE id = _id;
+            INSERT INTO agent_fsm.labels SELECT _id, digest, c.updated, (_changes->>'mask')::bigint
+            FROM json_array_elements_text(_changes->'digests') digest;
+        END IF;
+    END IF;
     IF c.seq - _start <= {ROW_EVENTS} THEN
         INSERT INTO agent_fsm.appends VALUES (c.number, _start, c.seq, _token, _events, _format);
     ELSE
@@ -79,8 +88,18 @@ BEGIN
 END $$;
 """
 
+# `label_index.py` explains these.
+_LABELS = """
+CREATE TABLE agent_fsm.labels (
+    id text COLLATE "C" REFERENCES agent_fsm.conversations (id) ON DELETE CASCADE,
+    label text COLLATE "C", updated float8 NOT NULL, mask bigint NOT NULL, PRIMARY KEY (id, label));
+CREATE INDEX by_label ON agent_fsm.labels (label, id, mask);
+CREATE INDEX by_label_and_time ON agent_fsm.labels (label, updated, id, mask);
+"""
+
 _NEW_IN_FORMAT_2 = f"""
 CREATE INDEX by_agent ON agent_fsm.conversations (agent, id) WHERE agent IS NOT NULL;
+{_LABELS}
 {_APPEND}
 {_CONTENTS}
 {_LEASES}
@@ -95,7 +114,7 @@ CREATE TABLE agent_fsm.format AS SELECT {FORMAT_VERSION} AS version, gen_random_
 CREATE TABLE agent_fsm.conversations (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text COLLATE "C" NOT NULL UNIQUE,
     seq bigint NOT NULL DEFAULT 0, updated float8 NOT NULL DEFAULT 0, state text NOT NULL DEFAULT 'Ready',
-    workflow_state text, deadline float8, parent text COLLATE "C", agent text COLLATE "C");
+    workflow_state text, deadline float8, parent text COLLATE "C", agent text COLLATE "C", labels text);
 CREATE INDEX by_state ON agent_fsm.conversations (id) WHERE state != 'Ready';
 CREATE INDEX by_deadline ON agent_fsm.conversations (deadline) WHERE deadline IS NOT NULL;
 CREATE INDEX by_parent ON agent_fsm.conversations (parent) WHERE parent IS NOT NULL;
@@ -116,7 +135,7 @@ DO $upgrade$ BEGIN
     END IF;
     -- While this waits for a long read, such as a backup, every other statement waits behind it.
     SET LOCAL lock_timeout = '1s';
-    ALTER TABLE agent_fsm.conversations ADD agent text COLLATE "C";
+    ALTER TABLE agent_fsm.conversations ADD agent text COLLATE "C", ADD labels text;
     ALTER TABLE agent_fsm.appends ADD format smallint NOT NULL DEFAULT 1;
     {_NEW_IN_FORMAT_2}
     CREATE OR REPLACE FUNCTION agent_fsm.append(_id text, _start bigint, _changes json, _token bigint, _events bytea)

@@ -1,10 +1,12 @@
 """The statements that read and write the Postgres tables."""
 
+import json
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
-from agent_fsm.stores.base import INFO_FIELDS, Query
+from agent_fsm.stores.base import INFO_FIELDS, Query, read_cursor
 from agent_fsm.stores.codec import FORMAT_VERSION, Row
+from agent_fsm.stores.label_index import COUNT_UP_TO, entries
 from agent_fsm.stores.upgrade import columns, rows_after
 
 Statement: TypeAlias = tuple[str, dict[str, Any]]
@@ -34,6 +36,17 @@ WHERE id = %(id)s AND hash = %(hash)s
 DELETE = """
 DELETE FROM agent_fsm.conversations WHERE id = %(id)s AND seq = coalesce(%(seq)s::bigint, seq)
 RETURNING pg_notify('agent_fsm', json_build_array(id, 0, NULL)::text) IS NULL
+"""
+
+# The planner takes every label for a rare one, and would fetch and sort all that have it. So a statement that begins
+# with this comment runs under these settings.
+WALKS_AN_INDEX = "/* in index order */"
+ONLY_INDEXES = "SET LOCAL enable_sort = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
+_RAREST = f"""
+SELECT digest FROM unnest(%(digests)s::text[]) digest ORDER BY (
+    SELECT count(*) FROM (
+        SELECT FROM agent_fsm.labels WHERE label = digest ORDER BY id LIMIT {COUNT_UP_TO}) few
+) LIMIT 1
 """
 
 LOCK = "SELECT pg_advisory_lock(%(key)s::bigint)"
@@ -76,7 +89,6 @@ def deadlines(limit: int, version: int) -> Statement:
 
 def listing(query: Query, after: str, limit: int, version: int) -> Statement:
     tests = {
-        "id > %(after)s": True,
         "state = ANY(%(states)s)": query.states is not None,
         "state != 'Ready'": query.states is not None and "Ready" not in query.states,  # So that by_state is used.
         "workflow_state = %(workflow_state)s": query.workflow_state is not None,
@@ -85,9 +97,23 @@ def listing(query: Query, after: str, limit: int, version: int) -> Statement:
         "parent = %(parent)s": query.parent is not None,
         f"{columns(['agent'], version)} = %(agent)s": query.agent is not None,
     }
-    where = " AND ".join(test for test, applies in tests.items() if applies)
+    where = " AND ".join(["true", *(test for test, applies in tests.items() if applies)])
     values = {**asdict(query), "states": [*map(str, query.states or ())], "after": after, "limit": limit}
-    return f"{_infos(version)} WHERE {where} ORDER BY id LIMIT %(limit)s", values
+    page = "l.id > %(after)s ORDER BY l.id LIMIT %(limit)s"
+    if query.newest_first:
+        values["time"], values["after"] = read_cursor(after)
+        page = "(l.updated, l.id) < (%(time)s, %(after)s) ORDER BY l.updated DESC, l.id DESC LIMIT %(limit)s"
+    if not query.labels:
+        return f"{_infos(version)} l WHERE {where} AND {page}", values
+    if version == 1:
+        return f"{_infos(version)} WHERE false", {}
+    # OFFSET 0 keeps the order of the join.
+    text = f"""{WALKS_AN_INDEX}
+    SELECT c.* FROM agent_fsm.labels l, LATERAL (
+        {_infos(version)} WHERE id = l.id AND {where} AND labels::jsonb @> %(labels)s::jsonb OFFSET 0) c
+    WHERE l.label = ({_RAREST}) AND l.mask & %(mask)s::bigint = %(mask)s::bigint AND {page}
+    """
+    return text, {**values, **entries(query.labels)._asdict(), "labels": json.dumps(query.labels)}
 
 
 def _infos(version: int) -> str:

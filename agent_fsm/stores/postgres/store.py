@@ -9,6 +9,7 @@ from agent_fsm.core.events import Delta, Event
 from agent_fsm.extras import needs_extra
 from agent_fsm.stores import codec, content
 from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query
+from agent_fsm.stores.label_index import read_info
 from agent_fsm.stores.per_process import PerProcess
 from agent_fsm.stores.postgres import background, sql
 
@@ -18,6 +19,8 @@ class PostgresStore:
 
     `url` is libpq's: postgresql://user:password@host:port/database. A call waits out a restart of the database.
     """
+
+    indexes_labels = True
 
     def __init__(self, url: str, read_only: bool = False) -> None:
         with needs_extra("postgres"):
@@ -55,10 +58,10 @@ class PostgresStore:
         return events
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
-        return [ConversationInfo(*row) for row in await self._select(partial(sql.listing, query, after, limit))]
+        return [read_info(row) for row in await self._select(partial(sql.listing, query, after, limit))]
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
-        return [ConversationInfo(*row) for row in await self._select(partial(sql.deadlines, limit))]
+        return [read_info(row) for row in await self._select(partial(sql.deadlines, limit))]
 
     async def delete(self, id: str, *, seq: int | None = None) -> bool:
         if self._read_only:

@@ -18,6 +18,7 @@ from agent_fsm.stores import codec
 from agent_fsm.stores.base import Write, info_changes
 from agent_fsm.stores.content import Contents
 from agent_fsm.stores.delivery import resolve
+from agent_fsm.stores.label_index import entries
 from agent_fsm.stores.postgres import background, sql
 from agent_fsm.stores.postgres.notifications import Payloads, Relayed
 from agent_fsm.stores.postgres.pool import OutageError, Pool
@@ -52,7 +53,10 @@ class Writer:
         self._task: asyncio.Task[None] | None = None
 
     def append(self, id: str, events: Sequence[Event], contents: Contents) -> Write:
-        changes = to_json(info_changes(events)).decode()
+        info = info_changes(events)
+        if "labels" in info:
+            info.update(entries(info["labels"])._asdict(), labels=to_json(info["labels"]).decode())
+        changes = to_json(info).decode()
         rows = b"\n".join(row.events for row in codec.encode_rows(events, content=False))
         future = Write()
         self._appends.append((_Append(id, events[0].seq - 1, changes, secrets.randbits(63), rows, contents), future))

@@ -1,5 +1,6 @@
 """A connection to the SQLite file, and the statements that read and write it. Everything here blocks."""
 
+import json
 import os
 import sqlite3
 import time
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from agent_fsm.core.errors import ConflictError, StoreError
-from agent_fsm.stores.base import INFO_FIELDS, ConversationInfo, Notice, Query
+from agent_fsm.stores.base import INFO_FIELDS, ConversationInfo, Notice, Query, read_cursor
 from agent_fsm.stores.codec import FORMAT_VERSION, Row
 from agent_fsm.stores.content import Contents
+from agent_fsm.stores.label_index import COUNT_UP_TO, entries, read_info
 from agent_fsm.stores.sqlite import schema
 from agent_fsm.stores.sqlite.changes import Changes
 from agent_fsm.stores.upgrade import columns, rows_after
@@ -79,15 +81,24 @@ class SQLiteFile:
         row = self.db.execute(sql, values).fetchone()
         return row and row[0]
 
-    def _find(self, id: str) -> tuple[int | None, int]:
-        """A conversation's number, if it has one, and that of its last event."""
-        return self.db.execute("SELECT number, seq FROM conversations WHERE id = ?", (id,)).fetchone() or (None, 0)
+    def _find(self, id: str) -> tuple[int | None, int, bool]:
+        """A conversation's number, if it has one, that of its last event, and whether it has had labels."""
+        sql = "SELECT number, seq, labels IS NOT NULL FROM conversations WHERE id = ?"
+        return self.db.execute(sql, (id,)).fetchone() or (None, 0, False)
 
     def append(self, id: str, changes: dict[str, Any], rows: Sequence[Row], contents: Contents) -> None:
         """Add one append to the open transaction. A conflict raises before anything is written."""
-        number, end = self._find(id)
+        number, end, is_labelled = self._find(id)
         if end != rows[0].start:
             raise ConflictError(f"Conversation {id!r} does not end at event {rows[0].start}.")
+        if "labels" in changes:
+            digests, mask = entries(changes["labels"])
+            self.db.execute("DELETE FROM labels WHERE id = ?", (id,))
+            index_rows = [(id, digest, changes["updated"], mask) for digest in digests]
+            self.db.executemany("INSERT INTO labels VALUES (?, ?, ?, ?)", index_rows)
+            changes = {**changes, "labels": json.dumps(changes["labels"])}
+        elif is_labelled:
+            self.db.execute("UPDATE labels SET updated = ? WHERE id = ?", (changes["updated"], id))
         if number is None:
             number = self._one("SELECT coalesce(max(conversation), 0) + 1 FROM appends")  # This counts tombstones.
             values = {"id": id, "state": "Ready", **changes}
@@ -102,12 +113,13 @@ class SQLiteFile:
         self._changes.remember(number, id)
 
     def delete(self, id: str, seq: int | None) -> bool:
-        number, end = self._find(id)
+        number, end, _ = self._find(id)
         if number is None or seq not in (None, end):
             return False
         self.db.execute(_ADD_ROW, (number, *_TOMBSTONE))  # It goes first, to get a higher row id than any other.
         self.db.execute("DELETE FROM appends WHERE conversation = ? AND seq > 0", (number,))
         self.db.execute("DELETE FROM contents WHERE conversation = ?", (number,))
+        self.db.execute("DELETE FROM labels WHERE id = ?", (id,))
         self.db.execute("DELETE FROM conversations WHERE number = ?", (number,))
         self._changes.remember(number, id)
         return True
@@ -148,10 +160,12 @@ class SQLiteFile:
 
     def list(self, query: Query, after: str, limit: int) -> Sequence[ConversationInfo]:
         with self._reading() as version:
+            if query.labels and version == 1:
+                return []
             found = self.db.execute(*_listing(query, after, limit, version)).fetchall()
         if query.id is not None and found:  # A host asks in this way whether it is up to date.
             self._changes.remember(found[0][0], query.id)
-        return [ConversationInfo(*row[1:]) for row in found]
+        return [read_info(row[1:]) for row in found]
 
     def deadlines(self, limit: int) -> Sequence[ConversationInfo]:
         with self._reading() as version:
@@ -159,7 +173,7 @@ class SQLiteFile:
                 f"SELECT {columns(INFO_FIELDS, version)} FROM conversations"
                 " WHERE deadline IS NOT NULL AND parent IS NULL ORDER BY deadline LIMIT ?"
             )
-            return [ConversationInfo(*row) for row in self.db.execute(sql, (limit,))]
+            return [read_info(row) for row in self.db.execute(sql, (limit,))]
 
     def poll(self) -> Sequence[Notice | None]:
         """What has changed since the last poll, here or in any other process."""
@@ -169,12 +183,27 @@ class SQLiteFile:
 
 def _listing(query: Query, after: str, limit: int, version: int) -> tuple[str, list[object]]:
     source = "conversations"
-    tests = ["id > ?"]
-    values: list[object] = [after]
+    time, id = ("label_time", "label_id") if query.labels else ("updated", "id")
+    tests = [f"({time}, {id}) < (?, ?)" if query.newest_first else f"{id} > ?"]
+    values: list[object] = [*read_cursor(after)] if query.newest_first else [after]
+    if query.labels:
+        digests, mask = entries(query.labels)
+        index = "by_label_and_time" if query.newest_first else "by_label"
+        # CROSS JOIN keeps the tables in this order.
+        source = (
+            f"(SELECT label, mask, updated AS label_time, id AS label_id FROM labels INDEXED BY {index})"
+            " CROSS JOIN conversations ON id = label_id"
+        )
+        given = " UNION ALL ".join(["SELECT ? AS digest"] * len(digests))
+        count = f"SELECT count(*) FROM (SELECT 1 FROM labels WHERE label = digest LIMIT {COUNT_UP_TO})"
+        tests.append(f"label = (SELECT digest FROM (SELECT digest, ({count}) AS n FROM ({given}) ORDER BY n LIMIT 1))")
+        tests.append("mask & ? = ?")
+        tests += ["EXISTS (SELECT 1 FROM labels WHERE id = conversations.id AND label = ?)"] * len(digests)
+        values += [*digests, mask, mask, *digests]
     if query.states is not None:
         tests.append(f"state IN ({', '.join('?' * len(query.states))})")
         values += query.states
-        if query.states and "Ready" not in query.states:
+        if query.states and "Ready" not in query.states and not query.labels:
             # The planner would rather walk every id than sort the few that match.
             source += " INDEXED BY by_state"
             tests.append("state != 'Ready'")
@@ -190,4 +219,5 @@ def _listing(query: Query, after: str, limit: int, version: int) -> tuple[str, l
             tests.append(test)
             values.append(value)
     sql = f"SELECT number, {columns(INFO_FIELDS, version)} FROM {source} WHERE {' AND '.join(tests)}"
-    return f"{sql} ORDER BY id LIMIT ?", [*values, limit]
+    order = f"{time} DESC, {id} DESC" if query.newest_first else id
+    return f"{sql} ORDER BY {order} LIMIT ?", [*values, limit]

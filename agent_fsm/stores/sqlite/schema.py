@@ -15,6 +15,12 @@ _NEW_IN_FORMAT_2 = [
     "CREATE INDEX by_agent ON conversations (agent, id) WHERE agent IS NOT NULL",
     """CREATE TABLE contents (
         conversation INTEGER NOT NULL, hash TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (conversation, hash))""",
+    # `label_index.py` explains these.
+    """CREATE TABLE labels (
+        id TEXT NOT NULL, label TEXT NOT NULL, updated REAL NOT NULL, mask INTEGER NOT NULL,
+        PRIMARY KEY (id, label)) WITHOUT ROWID""",
+    "CREATE INDEX by_label ON labels (label, id, mask)",
+    "CREATE INDEX by_label_and_time ON labels (label, updated, id, mask)",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 ]
 
@@ -22,7 +28,7 @@ _NEW_IN_FORMAT_2 = [
 _CREATE = [
     """CREATE TABLE conversations (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, seq INTEGER NOT NULL, updated REAL NOT NULL,
-        state TEXT NOT NULL, workflow_state TEXT, deadline REAL, parent TEXT, agent TEXT)""",
+        state TEXT NOT NULL, workflow_state TEXT, deadline REAL, parent TEXT, agent TEXT, labels TEXT)""",
     "CREATE INDEX by_state ON conversations (state, id) WHERE state != 'Ready'",
     "CREATE INDEX by_deadline ON conversations (deadline) WHERE deadline IS NOT NULL",
     "CREATE INDEX by_parent ON conversations (parent, id) WHERE parent IS NOT NULL",
@@ -45,6 +51,7 @@ def _refuse_old_writer(change: str, number: str, seq: str) -> str:
 
 _UPGRADE = [
     "ALTER TABLE conversations ADD agent TEXT",
+    "ALTER TABLE conversations ADD labels TEXT",
     "ALTER TABLE appends ADD format INTEGER NOT NULL DEFAULT 1",
     "DROP TABLE erasures",
     _refuse_old_writer("INSERT", "NEW.number", "NEW.seq"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from agent_fsm.core.errors import StoreError
 from agent_fsm.core.events import Delta, Event
 from agent_fsm.stores import codec, content
-from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query, info_changes
+from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query, info_changes, read_cursor
 from agent_fsm.stores.per_process import PerProcess
 from agent_fsm.stores.sqlite.file import SQLiteFile
 from agent_fsm.stores.sqlite.locks import FileOwnership
@@ -25,6 +25,8 @@ class SQLiteStore:
 
     One thread does all of the work. Appends that arrive while it is syncing share the next commit.
     """
+
+    indexes_labels = True
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
         if os.fspath(path) in ("", ":memory:"):
@@ -57,6 +59,8 @@ class SQLiteStore:
         return events
 
     async def list(self, query: Query = Query(), *, after: str = "", limit: int = 100) -> Sequence[ConversationInfo]:
+        if query.newest_first:
+            read_cursor(after)  # On the thread, a bad cursor would be taken for a fault of the file.
         return await self._thread.run(lambda file: file.list(query, after, limit))
 
     async def deadlines(self, limit: int = 100) -> Sequence[ConversationInfo]:
