@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Generic, NoReturn, Self
 
 from typing_extensions import TypeForm, TypeVar
 
+from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Hooks, as_hooks
 from agent_fsm.agents.limits import Limits
 from agent_fsm.agents.memory import Memory, Summary, Window, takes_context
@@ -31,6 +33,7 @@ _KINDS: dict[str, Any] = {
     "former_names": list | tuple,
     "instructions": str | Callable,
     "workflow": Workflow | None,
+    "open_deps": Callable | None,
     "memory": Window | Summary | Callable | None,
     "settings": ModelSettings,
     "retry": RetryPolicy,
@@ -59,6 +62,10 @@ class Agent(Generic[Output]):
     workflow: Workflow | None = None
     deps: Any = field(default=None, repr=False)
     """Anything that tools and hooks need. They find it at `context.deps`."""
+    open_deps: Callable[[Context], AbstractAsyncContextManager[Any]] | None = field(
+        default=None, repr=False
+    )
+    """Opened for each turn, whoever starts or resumes it. Its value takes the place of `deps`, which it is given."""
     hooks: Hooks | Sequence[Hooks] = ()
     memory: Memory = None
     settings: ModelSettings = ModelSettings()
@@ -93,6 +100,12 @@ class Agent(Generic[Output]):
                 raise ConfigurationError(
                     f"An agent's name must be text of at most {MAX_NAME_CHARS} characters, "
                     "with no NUL or lone surrogate."
+                )
+        for state in self.workflow.states.values() if self.workflow else ():
+            if state.agent and state.agent.open_deps not in (None, self.open_deps):
+                raise ConfigurationError(
+                    f"The agent of state '{state.name}' has its own open_deps, but a turn opens only one. "
+                    "Give it to the agent that has the workflow."
                 )
         # Keep the prepared forms, so that a copy made by `replace` shares their clients and schemas.
         prepared = vars(self)

@@ -19,6 +19,9 @@ from agent_fsm.core.workflow.definition import Workflow
 Deps = TypeVar("Deps", default=Any)
 Data = TypeVar("Data", default=Any)
 
+NOT_OPEN = object()
+"""Stands for the value of an `open_deps` that is not open."""
+
 
 @dataclass(slots=True)
 class Scope:
@@ -26,6 +29,8 @@ class Scope:
 
     conversation_id: str
     conversation: Conversation
+    root: Conversation
+    """The conversation that has the labels: this one, or the outermost that it works for."""
     turn: Turn
     workflow: Workflow | None
     output_type: OutputType
@@ -52,8 +57,15 @@ class Context(Generic[Deps, Data]):
 
     @property
     def deps(self) -> Deps:
-        """The agent's `deps`: the application's database, clients and so on."""
+        """What the agent's `open_deps` gave, or else its `deps`: the application's database, clients and so on."""
+        if self._scope.deps is NOT_OPEN:
+            raise ConfigurationError("There are no deps, as open_deps is not open for this turn.")
         return cast(Deps, self._scope.deps)
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        """A copy of the conversation's labels as they are now. A child has its parent's."""
+        return dict(self._scope.root.labels)
 
     @property
     def conversation_id(self) -> str:

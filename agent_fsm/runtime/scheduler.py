@@ -19,7 +19,7 @@ from typing import NamedTuple, Protocol
 from agent_fsm.core import decisions
 from agent_fsm.core.batch import Batch
 from agent_fsm.core.errors import AgentError, MachineClosedError, UnknownConversationError
-from agent_fsm.core.lifecycle import IDLE_STATES
+from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import bind_ids
 from agent_fsm.runtime.admission import MayTake, Permit
 from agent_fsm.runtime.delivery import Delivery
@@ -85,6 +85,14 @@ class Scheduler:
     def is_crashing(self) -> bool:
         """Whether its task is being stopped from outside, as at the end of `asyncio.run`."""
         return self.task is not None and (self.task.cancelled() or self.task.cancelled_by_shutdown)
+
+    @property
+    def is_pausing(self) -> bool:
+        """Whether the turn has paused and its deps are still open. Its sender waits for the close."""
+        run = self.run
+        if run is None or run.opened is None:
+            return False
+        return run.opened.is_open and run.conversation.state is AgentState.AWAITING_APPROVAL
 
     def activate(self) -> None:
         """Work off the conversation's messages, now or as soon as their owner is gone."""
@@ -224,8 +232,10 @@ class Scheduler:
         epoch = await session.commit(take)
         turn = session.conversation.turn
         if turn and turn.lease and turn.lease.epoch == epoch:
-            self.run = run = Run(session, turn, live)
+            self.run = run = Run(session, turn, live, self.release_places)
             await tracing.tracer.turn(run, execute(run))
+            if run.opened:
+                session.delivery.waiters.wake_all()
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         if task is not self.task:  # The host has moved to another loop since.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import assert_never
 
+from agent_fsm.agents.context import Context
 from agent_fsm.core import decisions, lifecycle, steps
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
@@ -22,12 +23,13 @@ from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Check
 from agent_fsm.core.workflow.parts import GuardError
 from agent_fsm.log import log
-from agent_fsm.turn import user_code
+from agent_fsm.turn import children, user_code
 from agent_fsm.turn.actions import fail_action, run_action
 from agent_fsm.turn.branches import run_branches, stop_branches
 from agent_fsm.turn.budgets import check_budgets
+from agent_fsm.turn.deps import CLOSE_SECONDS, TurnDeps
 from agent_fsm.turn.hooks import apply_hooks
-from agent_fsm.turn.interrupts import Interrupted
+from agent_fsm.turn.interrupts import Interrupted, Interruptible
 from agent_fsm.turn.model import call_model
 from agent_fsm.turn.retries import leave_gate, wait_to_retry
 from agent_fsm.turn.run import FencedError, Run
@@ -38,16 +40,30 @@ MAX_CRASHES = 3
 """A turn is given up once this many processes have died under it, if it was alone in the last."""
 _MAX_BATCH = 64
 """A chart that only moves would otherwise fill one batch for ever, and never see a cancel."""
+_OPEN_AGAIN = (1, 2, 4, 8, 15, 30)
+"""Seconds between a deadline's tries at `open_deps`."""
 
 
 async def execute(run: Run) -> None:
     """Run a turn until it ends, pauses or is taken over."""
-    with suppress(FencedError):
-        error = await _run_steps(run)
-        if error and run.owns_turn:
-            await _end_early(run, steps.stop(run.conversation, error))
-    if run.turn.lease not in (None, run.lease):
-        log(logging.WARNING, "turn_taken_over")
+    failure: BaseException | None = None
+    try:
+        with suppress(FencedError):
+            error = await _run_steps(run)
+            if error and run.owns_turn:
+                await _end_early(run, steps.stop(run.conversation, error))
+        failure = run.error
+        if run.turn.lease not in (None, run.lease):
+            log(logging.WARNING, "turn_taken_over")
+            failure = TurnCancelledError("Another host has taken the turn.")
+        if run.opened:
+            await run.opened.wait_for_hooks()
+    except BaseException as stop:
+        failure = stop
+        raise
+    finally:
+        if run.opened:
+            await run.opened.close(failure)
 
 
 async def _run_steps(run: Run) -> AgentError | None:
@@ -80,8 +96,11 @@ async def _run_steps(run: Run) -> AgentError | None:
 
 async def _start(run: Run) -> None:
     turn = run.turn
+    is_given_up = turn.crashes.deaths >= MAX_CRASHES and turn.crashes.last_was_alone
+    if run.opened and not is_given_up:  # The opening may be what kills the process.
+        await _open_deps(run, run.opened)
     run.raise_if_stopped()
-    if turn.crashes.deaths >= MAX_CRASHES and turn.crashes.last_was_alone:
+    if is_given_up:
         raise ResumeError(
             f"The process died {turn.crashes.deaths} times while handling this message, "
             "so it was given up."
@@ -95,6 +114,41 @@ async def _start(run: Run) -> None:
     if turn.check is Check.PENDING:
         await apply_hooks(run, "turn_start", turn.message.text)
         run.record(ev.MessageChecked(message_id=turn.id))
+
+
+async def _open_deps(run: Run, deps: TurnDeps) -> None:
+    """A turn that has only to be closed needs them for nothing but its `turn_end` hooks."""
+    if run.stop_error and not run.hooks("turn_end"):
+        return
+    scope = run.scope()
+    scope.deps = run.fixed_deps
+    if run.stop_error:
+        with Interruptible(set(), after=CLOSE_SECONDS):
+            await deps.open(Context(scope))
+        return
+    with run.interruptible():
+        # A deadline whose turn fails is due again at once, so without these waits it would spin.
+        for seconds in _OPEN_AGAIN if run.turn.message.is_deadline else ():
+            try:
+                await deps.open(Context(scope))
+                return
+            except CallbackError:
+                await _wait_unless_needed(run, seconds)
+                if run.conversation.queue.waiting:
+                    raise
+        await deps.open(Context(scope))
+
+
+async def _wait_unless_needed(run: Run, seconds: float) -> None:
+    """Wait without holding up other conversations, or a message to this one."""
+    clock, queue, needed = run.session.clock, run.conversation.queue, asyncio.Event()
+    run.release_places()
+    run.on_change = lambda: needed.set() if queue.waiting else None
+    try:
+        run.on_change()
+        await children.wait(clock, needed, clock.now() + seconds)
+    finally:
+        run.on_change = None
 
 
 def _plan(run: Run, batch: Batch) -> steps.Step | None:

@@ -81,6 +81,8 @@ class Caller(NamedTuple):
     """What the child's tools run in."""
     progress: Callable[[str], None]
     note_success: Callable[[], None]
+    root: Conversation
+    """The outermost conversation, whose labels the child sees."""
     deps: Any
     prices: Prices
     """With `deps`, what the child uses where it has none."""

@@ -23,6 +23,7 @@ from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.view import clip
 from agent_fsm.turn import user_code
+from agent_fsm.turn.deps import TurnDeps
 from agent_fsm.turn.family import Account, Caller
 from agent_fsm.turn.gates import Ticket
 from agent_fsm.turn.interrupts import Interruptible
@@ -40,8 +41,16 @@ class FencedError(Exception):
 class Run:
     """A turn, for as long as this host holds its lease."""
 
-    def __init__(self, session: TurnSession, turn: Turn, live: LiveOptions | None) -> None:
+    def __init__(
+        self,
+        session: TurnSession,
+        turn: Turn,
+        live: LiveOptions | None,
+        release_places: Callable[[], None],
+    ) -> None:
         self.session = session
+        self.release_places = release_places
+        """Gives up the turn's room among the host's turns, for good."""
         self.conversation = session.conversation
         self.turn = turn
         self.lease = turn.lease
@@ -52,6 +61,8 @@ class Run:
         self.account = Account(
             self.conversation, turn, self.agent.limits, caller.account if caller else None
         )
+        self.root = caller.root if caller else self.conversation
+        self.opened = TurnDeps(self.agent.open_deps, session) if self.agent.open_deps else None
         self.tools: Toolset | None = None
         """The tools that the model was offered in this step."""
         self.withdrawn_tools: Collection[str] = ()
@@ -83,6 +94,13 @@ class Run:
 
     @property
     def deps(self) -> Any:
+        """A state's own deps come first, then what was opened for the turn."""
+        if self.opened and self.agent.open_deps and self.role.deps is self.agent.deps:
+            return self.opened.value
+        return self.fixed_deps
+
+    @property
+    def fixed_deps(self) -> Any:
         caller = self.session.caller
         return caller.deps if caller and self.role.deps is None else self.role.deps
 
@@ -103,6 +121,7 @@ class Run:
             copy_context(),
             partial(self._progress, progress_id),
             self._note_success,
+            self.root,
             self.deps,
             self.prices,
         )
@@ -218,6 +237,7 @@ class Run:
         return Scope(
             conversation_id=self.session.id,
             conversation=self.conversation,
+            root=self.root,
             turn=self.turn,
             workflow=self.agent.workflow,
             output_type=output_types(self.agent.roles, self.turn.message.overrides, self.live),
@@ -248,8 +268,11 @@ class Run:
         return [getattr(hooks, name) for hooks in every if getattr(hooks, name)] if every else []
 
     def end_hooks(self) -> list[Callable[..., Any]]:
-        """The `turn_end` hooks, as functions of the reply."""
-        return [partial(hook, Context(self.scope())) for hook in self.hooks("turn_end")]
+        """The `turn_end` hooks, as functions of the reply. The caller must call them all, in order."""
+        hooks: list[Callable[..., Any]] = [
+            partial(hook, Context(self.scope())) for hook in self.hooks("turn_end")
+        ]
+        return [*hooks, self.opened.after_hooks()] if self.opened else hooks
 
     async def call(self, what: str, function: Callable[..., Any], *args: object) -> Any:
         """Call the application's code. If it raises, so does this, with a CallbackError."""
