@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import nullcontext
 
 from pydantic import BaseModel
 
@@ -120,6 +121,7 @@ def rich_agent(effects, *, first_time=False, renamed=False):
         ScriptedModel([decide], repeat=True),
         tools=[*tools, stuck, expert, consult],
         workflow=workflow,
+        open_deps=lambda context: nullcontext(context.labels),
         hooks=Hooks(turn_start=lambda *_: None, before_model=screen),
         retry=RetryPolicy(first_wait=0),
         prices={"scripted": "openai:gpt-4o"},
@@ -165,6 +167,7 @@ async def play(host_for, effects):
     async with host_for(agent) as host:
         machine = await host.open("rich")
         await machine.import_history([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}])
+        await machine.label(owner="ada", title="Draft")
         await machine.submit("tools", metadata={"sender": "ada", "none": None}, tool_concurrency=2)
         await machine.submit("busy", images=["https://example.com/a.png", b"GIF89a"])
         await machine.submit("refuse")
@@ -172,6 +175,7 @@ async def play(host_for, effects):
         await (await machine.submit("withdrawn")).cancel()
         await machine.submit("long")
         first, second = (await machine.process_message("approve")).pending_approvals
+        await machine.label(title=None)
         await machine.submit("steer", when_busy="steer")
         await machine.approve(first.id, arguments={})
         await machine.deny(second.id, "Once is enough.")

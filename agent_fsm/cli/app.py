@@ -32,6 +32,9 @@ Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any fr
 TokenFile = Annotated[
     Path | None, Option(metavar="FILE", help="Require the bearer token in this file. Default: AGENT_FSM_TOKEN.")
 ]
+Labels = Annotated[
+    list[str] | None, Option("--label", metavar="KEY=VALUE", help="Those with this label. Repeat it to need several.")
+]
 Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask first.")]
 
 
@@ -165,11 +168,11 @@ def worker(
 
 
 @stored.command("list")
-def list_all(store: Store = None) -> None:
+def list_all(label: Labels = None, store: Store = None) -> None:
     """List conversations, newest first."""
     from agent_fsm.cli.conversations import list_all
 
-    _run(list_all(store))
+    _run(list_all(store, label or ()))
 
 
 @stored.command()
@@ -220,11 +223,16 @@ def fork(
 
 
 @stored.command()
-def delete(id: Id, yes: Yes = False, store: Store = None) -> None:
-    """Erase a conversation for good."""
+def delete(
+    id: Annotated[str | None, Argument(metavar="ID", help="The conversation.")] = None,
+    label: Labels = None,
+    yes: Yes = False,
+    store: Store = None,
+) -> None:
+    """Erase a conversation, or all with a label, for good."""
     from agent_fsm.cli.conversations import delete
 
-    delete(id, store, yes=yes)
+    delete(id, store, yes=yes, labels=label or ())
 
 
 @stored.command()

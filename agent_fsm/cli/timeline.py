@@ -118,6 +118,9 @@ def _said(event: ev.Event) -> list[Part]:
             return [(f"▸ branch {event.index + 1} ", "blue"), (f"in the conversation …/{one_line(event.key)}", "dim")]
         case ev.AgentAssigned(agent=ev.Assignment(name=name)):
             return [(f"· now belongs to the agent {one_line(repr(name))}", "dim")]
+        case ev.LabelsChanged():
+            labels = ", ".join(f"{key}={value}" for key, value in event.labels.items())
+            return [(f"· labels: {one_line(labels) or 'none'}", "dim")]
         case ev.JournalCopied():
             return [("· everything above was forked or imported", "dim")]
     return []

@@ -60,6 +60,7 @@ class Conversation:
 
     # The rest is the record of the past, which `next_step` does not read.
     transcript: Transcript = field(default_factory=Transcript)
+    labels: dict[str, str] = field(default_factory=dict)
     changes: list[ev.StateChanged] = field(default_factory=list)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     usage: Usage = NO_USAGE
@@ -290,6 +291,9 @@ class Conversation:
             opens = message.role == "user" and message.source != "correction"
             self.transcript.add(message, opens=opens)
 
+    def _labelled(self, event: ev.LabelsChanged) -> None:
+        self.labels = event.labels
+
     def _linked(self, event: ev.ConversationLinked) -> None:
         self.parent = event.parent
 
@@ -363,6 +367,7 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.HistorySummarised: Conversation._summarised,
     ev.TurnEnded: Conversation._ended,
     ev.HistoryImported: Conversation._imported,
+    ev.LabelsChanged: Conversation._labelled,
     ev.ConversationLinked: Conversation._linked,
     ev.JournalCopied: Conversation._copied,
     ev.ClaimsReleased: Conversation._released,

@@ -28,6 +28,7 @@ from agent_fsm.runtime.assignment import Fit
 from agent_fsm.runtime.delivery import Sender
 from agent_fsm.runtime.history import build_history
 from agent_fsm.runtime.inputs import MessageOptions
+from agent_fsm.runtime.labels import Labelled
 from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.registry import Registry
 from agent_fsm.runtime.session import Session
@@ -42,7 +43,7 @@ Output = TypeVar("Output", default=None)
 T = TypeVar("T")
 
 
-class ChatAgentStateMachine(Generic[Output]):
+class ChatAgentStateMachine(Labelled, Generic[Output]):
     """Handles an agent's messages one at a time, in order, and tells subscribers of every move.
 
     Made directly, it keeps its conversation in memory; `AgentHost.open` gives one that is stored.
@@ -132,7 +133,7 @@ class ChatAgentStateMachine(Generic[Output]):
         imported = build_history(history)
 
         def if_empty(conversation: Conversation) -> list[ev.Event]:
-            if conversation.seq:
+            if conversation.changes or conversation.transcript.messages:
                 raise InputError(
                     f"Conversation {self.id!r} has already begun, so it can't be given a history."
                 )

@@ -270,7 +270,7 @@ class Session:
 
     def has_reply(self, message_id: str) -> bool:
         """Whether a message's sender need wait no longer. It raises if no reply can be expected."""
-        if self.delivery.is_delivering(message_id):
+        if self.delivery.is_delivering(message_id) or self.scheduler.is_pausing:
             return self.is_caller
         if self.delivery.has_reply(message_id):
             return True

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import Counter, deque
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from hypothesis import Phase, settings
@@ -21,6 +22,7 @@ from agent_fsm import (
     Image,
     MemoryStore,
     ModelError,
+    Query,
     RetryPolicy,
     State,
     Summary,
@@ -111,6 +113,7 @@ class Interleavings(RuleBasedStateMachine):
         self.plan, self.ran = deque(), Counter()
         self.callers, self.chores, self.readers = [], [], []
         self.hosts, self.machines = [], []
+        self.open_now, self.faults_of_deps, self.wrong_deps = set(), deque(), []
         self.settings_before = subscriptions._BUFFERED, admission.OWNER_POLL
         subscriptions._BUFFERED, admission.OWNER_POLL = 8, 0
 
@@ -120,22 +123,47 @@ class Interleavings(RuleBasedStateMachine):
         chart=st.sampled_from([True, True, False]),
         guarded=st.booleans(),
         memory=st.sampled_from(list(MEMORIES)),
+        opens=st.booleans(),
     )
-    def open(self, concurrency, slow, chart, guarded, memory):
+    def open(self, concurrency, slow, chart, guarded, memory, opens):
         self.is_guarded = guarded
         self.has_chart = chart
         self.agent = self.make_agent(concurrency).replace(memory=MEMORIES[memory]())
+        if opens:
+            hooks = [*([self.agent.hooks] if guarded else []), Hooks(turn_end=self.check_deps)]
+            self.agent = self.agent.replace(open_deps=self.open_deps, hooks=hooks)
         self.store = SlowStore() if slow else MemoryStore()
         self.clock = FakeClock()
         self.hosts, self.machines = [None, None], [None, None]
         for which in (0, 1):
             self.runner.run(self.start_host(which))
 
+    @asynccontextmanager
+    async def open_deps(self, context):
+        fault = self.faults_of_deps.popleft() if self.faults_of_deps else None
+        await ticks(2)
+        if fault == "open" and not context.message_id.startswith("deadline"):  # That would wait for the clock.
+            raise ConnectionError
+        self.open_now.add(deps := object())
+        try:
+            yield deps
+        finally:
+            self.open_now.remove(deps)
+            await ticks(2)
+        if fault == "close":
+            raise ConnectionError
+
+    async def check_deps(self, context, _=None):
+        await ticks(1)
+        if self.agent.open_deps and context.deps not in self.open_now:
+            self.wrong_deps.append(context.conversation_id)
+
     def make_agent(self, concurrency):
         async def effect(context: Context):
             self.ran[context.idempotency_key] += 1
             data = context.data if context.workflow_state else Data()
-            await ticks(3)
+            await ticks(2)
+            await self.check_deps(context)
             return data
 
         async def work(context: Context, fail: bool = False):
@@ -252,6 +280,11 @@ class Interleavings(RuleBasedStateMachine):
     def cancel(self, which):
         self.chores.append(self.start(self.machines[which].cancel()))
 
+    @rule(which=HOSTS, owner=st.sampled_from(["ada", "bob", None]), fault=st.sampled_from([None, "open", "close"]))
+    def label_and_break_deps(self, which, owner, fault):
+        self.chores.append(self.start(self.machines[which].label(owner=owner)))
+        self.faults_of_deps.append(fault)
+
     @rule(back=st.integers(1, 3))
     def cancel_a_caller(self, back):
         for caller in self.callers[-back:][:1]:
@@ -306,7 +339,7 @@ class Interleavings(RuleBasedStateMachine):
             stored = self.store._journals.get("c", [])
             assert live.seq <= len(stored)
             replayed = Conversation.replay(stored[: live.seq])
-            for part in ("state", "transcript", "visit", "data", "outcomes", "agent", "timer"):
+            for part in ("state", "transcript", "visit", "data", "outcomes", "agent", "timer", "labels"):
                 assert getattr(replayed, part) == getattr(live, part)
             assert (live.state == "Ready") == (not live.unsettled)
 
@@ -327,6 +360,7 @@ class Interleavings(RuleBasedStateMachine):
             await asyncio.gather(machine.approve(machine.pending_approvals[0].id), return_exceptions=True)
 
     async def settle_and_check(self):
+        self.faults_of_deps.clear()
         outcomes = await asyncio.gather(*self.callers, return_exceptions=True)
         chores = await asyncio.gather(*self.chores, return_exceptions=True)
         if isinstance(self.store, SlowStore):
@@ -340,6 +374,10 @@ class Interleavings(RuleBasedStateMachine):
             assert_sound(await self.store.read(info.id))
         journal = await self.store.read("c")
         conversation = Conversation.replay(journal)
+        assert not self.open_now and not self.wrong_deps
+        for owner in ("ada", "bob"):
+            found = await self.store.list(Query(labels={"owner": owner}))
+            assert [info.id for info in found] == ["c"] * (conversation.labels.get("owner") == owner)
         assert max(self.ran.values(), default=1) == 1
         for outcome in outcomes + chores:
             assert not isinstance(outcome, ScriptError)

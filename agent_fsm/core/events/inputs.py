@@ -52,6 +52,13 @@ class ApprovalDecided(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class LabelsChanged(Event):
+    """The conversation has these labels from here on, and no others."""
+
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
 class HistoryImported(Event):
     """The conversation began with an existing history."""
 

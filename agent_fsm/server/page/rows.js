@@ -143,6 +143,7 @@ const ROWS = {
   },
   ConversationLinked: (e) => note("Works for", link(e.parent, e.parent)),
   AgentAssigned: (e) => note("Now belongs to the agent", h("code", json(e.agent?.name))),
+  LabelsChanged: (e) => note("Labels", h("code", json(e.labels))),
   JournalCopied: () => note("Everything above was forked or imported"),
 };
 
