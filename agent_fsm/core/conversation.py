@@ -238,6 +238,9 @@ class Conversation(ConversationState):
                 self.ledger.answers[index] = Mark(event.seq, index)
             self.transcript.add(message, opens=opens)
 
+    def _labelled(self, event: ev.LabelsChanged) -> None:
+        self.labels = event.labels
+
     def _linked(self, event: ev.ConversationLinked) -> None:
         self.parent = event.parent
 
@@ -323,6 +326,7 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.TurnEnded: Conversation._ended,
     ev.Rewound: edits.apply_rewind,
     ev.HistoryImported: Conversation._imported,
+    ev.LabelsChanged: Conversation._labelled,
     ev.ConversationLinked: Conversation._linked,
     ev.JournalCopied: Conversation._copied,
     ev.ClaimsReleased: Conversation._released,

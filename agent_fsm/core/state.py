@@ -32,6 +32,7 @@ class ConversationState:
 
     # The rest is the record of the past, which `next_step` does not read.
     transcript: Transcript = field(default_factory=Transcript)
+    labels: dict[str, str] = field(default_factory=dict)
     changes: list[ev.StateChanged] = field(default_factory=list)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)

@@ -22,6 +22,7 @@ from agent_fsm.core.workflow.position import parse_payload
 from agent_fsm.ids import new_id
 from agent_fsm.runtime import closing, inputs
 from agent_fsm.runtime.history import build_history
+from agent_fsm.runtime.labels import Labelled
 from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.registry import Registry
 from agent_fsm.runtime.sending import Sending
@@ -32,7 +33,7 @@ from agent_fsm.stores.memory import MemoryStore
 Output = TypeVar("Output", default=None)
 
 
-class ChatAgentStateMachine(Sending[Output]):
+class ChatAgentStateMachine(Labelled, Sending[Output]):
     """Handles an agent's messages one at a time, in order, and tells subscribers of every move.
 
     Made directly, it keeps its conversation in memory; `AgentHost.open` gives one that is stored.

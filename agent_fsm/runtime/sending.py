@@ -151,7 +151,7 @@ class Sending(Watching[Output]):
         imported = build_history(history)
 
         def if_empty(conversation: Conversation) -> list[ev.Event]:
-            if conversation.seq:
+            if conversation.changes or conversation.transcript.messages:
                 raise InputError(
                     f"Conversation {self.id!r} has already begun, so it can't be given a history."
                 )

@@ -71,6 +71,13 @@ class Rewound(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class LabelsChanged(Event):
+    """The conversation has these labels from here on, and no others."""
+
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
 class HistoryImported(Event):
     """The conversation began with an existing history."""
 
