@@ -26,6 +26,7 @@ from agent_fsm.core.errors import (
     TurnCancelledError,
 )
 from agent_fsm.core.events import Approval, Event, ProgressDelta, ReasoningDelta, StateChanged, Status, TextDelta
+from agent_fsm.core.exchanges import Exchange
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Citation, Message, ToolCall, ToolResult, Usage, UserMessage
 from agent_fsm.core.workflow.definition import Workflow
@@ -66,6 +67,7 @@ __all__ = [
     "Context",
     "Deny",
     "Event",
+    "Exchange",
     "File",
     "History",
     "Hooks",

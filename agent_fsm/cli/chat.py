@@ -135,6 +135,7 @@ class _Dialogue:
         ]
         say(("agent-fsm", "bold"), (one_line(" · ".join(["", *facts])), "dim"))
         say(("Ctrl-C cancels a turn. At the prompt, it leaves. /file PATH attaches a file.", "dim"))
+        say(("/regenerate asks for the last answer again, or goes on with a turn that failed.", "dim"))
         if state := machine.workflow_state:
             say(("The workflow is in ", "dim"), (one_line(state), "bold magenta"), (".", "dim"))
             say(("/fire TRIGGER [JSON] takes a move, and /start runs the workflow with no message.", "dim"))
@@ -165,6 +166,9 @@ class _Dialogue:
             if len(words) == 1:
                 raise InputError("Write /file PATH, to send an image, a PDF or a text file with the next message.")
             self._files += [as_content(path) for path in pasted_paths(line.strip().split(maxsplit=1)[1])]
+            return
+        if words == ["/regenerate"]:
+            self._perform(machine.submit_regeneration)
             return
         match words if machine.agent.workflow else None:
             case ["/start"]:

@@ -85,6 +85,10 @@ def _said(event: ev.Event) -> list[Part]:
             payload = f" {wording.as_json(move.payload)}" if move.payload else ""
             who = "the application" if move.visit is None else "a deadline"
             return [(f"◆ {who} fires {one_line(move.trigger)}", "magenta"), payload]
+        case ev.MessageAccepted(regenerate=True):
+            return [("↻ asked to regenerate", "yellow")]
+        case ev.MessageAccepted(role=str(role), text=str(text)):
+            return [(f"{role} (added): ", "bold"), text, *wording.attachments(event.files, event.images)]
         case ev.MessageAccepted(text=None):
             return [("◆ the application starts the workflow", "magenta")]
         case ev.MessageAccepted(text=str(text)):

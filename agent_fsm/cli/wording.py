@@ -151,6 +151,9 @@ def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
             return _branch_finished(event, limit)
         case ev.ApprovalsWithdrawn():
             return [("· a child's deadline passed, so the calls are no longer waiting", "yellow")]
+        case ev.Rewound():
+            how = " by force" if event.forced else ""
+            return [(f"↶ rewound{how} to before message {one_line(event.message_id)}", "yellow")]
         case ev.UsageAdded():
             return [(f"· also used {tokens(event.usage)}", "dim")]
         case ev.ContextTrimmed():

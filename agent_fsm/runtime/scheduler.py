@@ -233,9 +233,11 @@ class Scheduler:
         turn = session.conversation.turn
         if turn and turn.lease and turn.lease.epoch == epoch:
             self.run = run = Run(session, turn, live, self.release_places)
-            await tracing.tracer.turn(run, execute(run))
-            if run.opened:
-                session.delivery.waiters.wake_all()
+            try:
+                await tracing.tracer.turn(run, execute(run))
+            finally:
+                if run.opened:
+                    session.delivery.waiters.wake_all()
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         if task is not self.task:  # The host has moved to another loop since.

@@ -335,7 +335,8 @@ class Session:
         # The host that ends a turn delivers it. A dispatcher's workers have no callbacks, so there
         # each host delivers to its own.
         if message_id == turn_id and (run or self.is_dispatched):
-            hooks = run.end_hooks() if run and self.fit is not Fit.NEEDS_SWAP else []
+            may_hook = not self.is_closed and self.fit is not Fit.NEEDS_SWAP
+            hooks = run.end_hooks() if run and may_hook else []
             if hooks or delivery.callback:
                 context = sender.context.copy()
                 context.run(bind_ids, self.id, message_id)

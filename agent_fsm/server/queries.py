@@ -121,8 +121,7 @@ class Queries:
 
 
 def _withheld(conversation: Conversation) -> list[str]:
-    history = conversation.transcript.messages
-    turns = {id: history[each.start : each.end] for id, each in conversation.outcomes.items() if each.turn == id}
+    turns = {id: conversation.messages_of(each) for id, each in conversation.outcomes.items() if each.turn == id}
     return [id for id, messages in turns.items() if opens_withheld(messages)]
 
 

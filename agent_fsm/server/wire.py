@@ -28,6 +28,8 @@ _STATUSES: dict[type, int] = {
     errors.ChartError: 409,
     errors.ConflictError: 409,
     errors.IllegalTransitionError: 409,
+    errors.ReusedIdError: 409,
+    errors.RewindError: 409,
     errors.TurnCancelledError: 409,
     errors.WrongAgentError: 409,
     errors.QueueFullError: 429,

@@ -281,7 +281,7 @@ def _task(run: Run, start: ev.BranchStarted) -> Task:
 def _finished(
     run: Run, start: ev.BranchStarted, ending: Ending, *, was_stopped: bool
 ) -> ev.BranchFinished:
-    reply, (usage, _) = ending
+    reply, (usage, _), idempotent = ending
     status, output, error = ev.Status.ANSWERED, None, None
     if reply is None or (was_stopped and isinstance(reply.error, TurnCancelledError)):
         status = ev.Status.CANCELLED
@@ -297,7 +297,15 @@ def _finished(
             status, error = ev.Status.FAILED, Failure.of(unfit)
     estimate = ending.spending.estimate
     return ev.BranchFinished(
-        start.index, start.key, status, output, error, usage, estimate, message_id=run.turn.id
+        start.index,
+        start.key,
+        status,
+        output,
+        error,
+        usage,
+        estimate,
+        idempotent,
+        message_id=run.turn.id,
     )
 
 

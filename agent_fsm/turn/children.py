@@ -39,6 +39,8 @@ class Ending(NamedTuple):
     reply: Reply[Any] | None
     """None if it was stopped with no outcome: before it began, or while it waited for a deadline."""
     spending: Spending
+    idempotent: bool | None = None
+    """True if all that it has run is idempotent."""
 
 
 class Pause(NamedTuple):
@@ -68,15 +70,13 @@ async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> 
         while conversation.current and conversation.state is not AgentState.AWAITING_APPROVAL:
             await child.wait_for_reply(conversation.current.message_id)
         if reply := _final_reply(child, task):
-            return Ending(reply, spent_on(child.conversation, task.message_id))
+            return _ending(child, task, reply)
         # One that had passed before the input can't be taken, or it would have been.
         timer = conversation.timer if (conversation.timer or 0) > looked_at else None
         if conversation.turn:
             return Pause(conversation.turn.pending_approvals, timer)
         if timer is None:
-            return Ending(
-                child.reply(task.message_id), spent_on(child.conversation, task.message_id)
-            )
+            return _ending(child, task, child.reply(task.message_id))
         await wait(clock, asyncio.Event(), timer)
 
 
@@ -85,7 +85,12 @@ async def stop(run: Run, task: Task, reason: str) -> Ending:
     child = await _open(run, task)
     while message := child.conversation.current:
         await child.cancel(message.message_id, reason)
-    return Ending(_final_reply(child, task), spent_on(child.conversation, task.message_id))
+    return _ending(child, task, _final_reply(child, task))
+
+
+def _ending(child: Child, task: Task, reply: Reply[Any] | None) -> Ending:
+    idempotent = None if child.conversation.ledger.side_effect.seq else True
+    return Ending(reply, spent_on(child.conversation, task.message_id), idempotent)
 
 
 async def _open(run: Run, task: Task) -> Child:

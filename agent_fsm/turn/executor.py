@@ -171,10 +171,7 @@ def _plan(run: Run, batch: Batch) -> steps.Step | None:
                 batch.add(decisions.end(conversation))
                 return None
             case steps.RunAction():
-                started = ev.ActionStarted(
-                    step.state, step.kind, step.parent, message_id=run.turn.id
-                )
-                batch.add([started])
+                batch.add([step.started(run.turn.id)])
             case steps.RunTools():
                 # Commit nothing yet: the model's reply can share a commit with its first call's start.
                 batch.clear()

@@ -74,7 +74,7 @@ def _settings(run: Run, tools: Sequence[Schema]) -> ModelSettings:
     choice, offered = settings.tool_choice, [schema.name for schema in tools]
     if choice in ("auto", "none"):
         return settings
-    if run.turn.spent.steps or not tools:
+    if run.turn.spent.steps or run.turn.follows_reply or not tools:
         return replace(settings, tool_choice=None)
     if choice == "required" or choice in offered:
         return settings

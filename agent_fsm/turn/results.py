@@ -29,11 +29,13 @@ class Report:
     """The tool returned, even if its value can't be sent. Its writes to the workflow's data count."""
     error_type: type[BaseException] = ToolError
     """What it failed with, if it did."""
+    idempotent: bool | None = None
+    """True if it is an agent, and all that it ran is idempotent."""
 
     def finished(self, result: ToolResult, seconds: float | None, turn_id: str) -> ToolFinished:
         spent = self.spending
         usage, estimate = (spent.usage, spent.estimate) if spent else (None, None)
-        return ToolFinished(result, seconds, usage, estimate, message_id=turn_id)
+        return ToolFinished(result, seconds, usage, estimate, self.idempotent, message_id=turn_id)
 
 
 async def report_of(

@@ -45,13 +45,15 @@ async def stop_subagents(run: Run, reason: str) -> None:
 
 
 def _report(run: Run, ending: Ending) -> Report:
-    reply, spending = ending
+    reply, spending, idempotent = ending
     if reply is None:
-        return Report("The agent did not finish: the turn ended first.", True, spending=spending)
+        text = "The agent did not finish: the turn ended first."
+        return Report(text, True, spending=spending, idempotent=idempotent)
     report = Report(reply.text, spending=spending)
     if reply.error:
         called = ", ".join(result.name for result in reply.tool_results) or "none"
         text = f"The agent did not finish: {reply.error} Tools that it had called: {called}."
         report = Report(text, True, spending=spending, error_type=type(reply.error))
     report.text = clip(report.text, run.agent.limits.result_chars)
+    report.idempotent = idempotent
     return report

@@ -21,6 +21,13 @@ def test_each_line_is_a_message_and_stdout_has_only_the_answers(shell, serve):
     assert not (shell.folder / "data").exists()
 
 
+def test_regenerate_asks_again_and_the_timeline_says_so(shell, serve):
+    server = serve(answer("One."), answer("Two."))
+    assert shell.run("chat", "--conversation", "c", input="hi\n/regenerate\n").stdout == "One.\nTwo.\n"
+    assert last_said(server) == ["hi", "hi"]
+    assert "asked to regenerate" in shell.run("conversations", "show", "c").stdout
+
+
 def test_progress_and_failed_attempts_stay_out_of_stdout(shell, serve):
     serve(tool_calls(("add", '{"a": 2, "b": 3}')), stream(chunk("Wrong"), CUT), answer("Five."))
     done = shell.run("chat", "bots:agent", "--verbose", input="2+3?\n")

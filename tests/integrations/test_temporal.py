@@ -268,6 +268,16 @@ async def test_a_deadline_that_passes_during_a_turn_is_queued_in_it_and_a_distan
         assert (await machine.process_message("hi")).text == "re: hi"
 
 
+async def test_a_client_edits_a_conversation_that_workers_run(cluster):
+    async with cluster.both(agent_for(echo, repeat=True)) as host:
+        machine = await host.open("c")
+        await machine.process_message("hi", message_id="1")
+        await machine.rewind("1")
+        await machine.add_message("hello")
+        await machine.regenerate()
+        assert texts(machine.history) == ["hello", "re: hello"]
+
+
 @pytest.mark.parametrize("found_by", ["the sweeper", "sending again", "recover"])
 async def test_a_message_whose_client_died_before_telling_temporal_still_runs(cluster, monkeypatch, found_by):
     async def die(*_):

@@ -158,7 +158,7 @@ async def test_redelivery_gets_the_first_outcome_and_runs_nothing(store):
         assert texts(await asyncio.gather(*twins)) == ["first", "first"]
         await (await host.open("c")).submit("again", message_id="2")
     async with AgentHost(agent_for(), store=store) as host:
-        assert (await say(host, "c", "edited", message_id="1")).text == "first"
+        assert (await say(host, "c", "hello", message_id="1")).text == "first"
         with pytest.raises(errors.QuotaError, match="broke"):
             await say(host, "c", "again", message_id="2")
 

@@ -45,11 +45,14 @@ const ROWS = {
       const who = e.move.visit == null ? "Application" : "Deadline";
       return ["workflow", head(who, "fires", h("code", e.move.trigger)), e.move.payload && code(json(e.move.payload))];
     }
+    if (e.regenerate) return ["retry", head("Asked to regenerate")];
+    if (e.role === "assistant") return ["agent", head("Agent", facts("added")), text(e.text)];
     if (e.text == null) return ["workflow", head("Application", "starts the workflow")];
-    const about = facts(e.when_busy, e.metadata && json(e.metadata));
+    const about = facts(e.role && "added", e.when_busy, e.metadata && json(e.metadata));
     const title = head("User", withheld(session.withheld.includes(e.message_id)), about);
     return ["user", title, text(e.text), attachments(e, session)];
   },
+  Rewound: (e) => ["retry", head("Rewound", e.forced && tag("bad", "forced"), "to before", h("code", e.message_id))],
   RequestStopped: () => ["note", h("div.head", "A hook stopped the request, so what was new in it is withheld")],
   MessageChecked: () => ["note minor", h("div.head", "The hooks passed the message")],
   ModelResponded({ message, model, seconds, usage }) {
