@@ -85,6 +85,10 @@ def _said(event: ev.Event) -> list[Part]:
             payload = f" {wording.as_json(move.payload)}" if move.payload else ""
             who = "the application" if move.visit is None else "a deadline"
             return [(f"◆ {who} fires {one_line(move.trigger)}", "magenta"), payload]
+        case ev.MessageAccepted(regenerate=True):
+            return [("↻ asked to regenerate", "yellow")]
+        case ev.MessageAccepted(role=str(role), text=str(text)):
+            return [(f"{role} (added): ", "bold"), text, *wording.attachments(event.files, event.images)]
         case ev.MessageAccepted(text=None):
             return [("◆ the application starts the workflow", "magenta")]
         case ev.MessageAccepted(text=str(text)):
@@ -118,6 +122,9 @@ def _said(event: ev.Event) -> list[Part]:
             return [(f"▸ branch {event.index + 1} ", "blue"), (f"in the conversation …/{one_line(event.key)}", "dim")]
         case ev.AgentAssigned(agent=ev.Assignment(name=name)):
             return [(f"· now belongs to the agent {one_line(repr(name))}", "dim")]
+        case ev.LabelsChanged():
+            labels = ", ".join(f"{key}={value}" for key, value in event.labels.items())
+            return [(f"· labels: {one_line(labels) or 'none'}", "dim")]
         case ev.JournalCopied():
             return [("· everything above was forked or imported", "dim")]
     return []

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import Counter, deque
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from hypothesis import Phase, settings
@@ -21,6 +22,7 @@ from agent_fsm import (
     Image,
     MemoryStore,
     ModelError,
+    Query,
     RetryPolicy,
     State,
     Summary,
@@ -33,6 +35,7 @@ from agent_fsm import (
     tool,
 )
 from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.transcript import history_fault
 from agent_fsm.runtime import admission, subscriptions
 from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call
 from tests.support import assert_sound
@@ -111,6 +114,7 @@ class Interleavings(RuleBasedStateMachine):
         self.plan, self.ran = deque(), Counter()
         self.callers, self.chores, self.readers = [], [], []
         self.hosts, self.machines = [], []
+        self.open_now, self.faults_of_deps, self.wrong_deps = set(), deque(), []
         self.settings_before = subscriptions._BUFFERED, admission.OWNER_POLL
         subscriptions._BUFFERED, admission.OWNER_POLL = 8, 0
 
@@ -120,22 +124,47 @@ class Interleavings(RuleBasedStateMachine):
         chart=st.sampled_from([True, True, False]),
         guarded=st.booleans(),
         memory=st.sampled_from(list(MEMORIES)),
+        opens=st.booleans(),
     )
-    def open(self, concurrency, slow, chart, guarded, memory):
+    def open(self, concurrency, slow, chart, guarded, memory, opens):
         self.is_guarded = guarded
         self.has_chart = chart
         self.agent = self.make_agent(concurrency).replace(memory=MEMORIES[memory]())
+        if opens:
+            hooks = [*([self.agent.hooks] if guarded else []), Hooks(turn_end=self.check_deps)]
+            self.agent = self.agent.replace(open_deps=self.open_deps, hooks=hooks)
         self.store = SlowStore() if slow else MemoryStore()
         self.clock = FakeClock()
         self.hosts, self.machines = [None, None], [None, None]
         for which in (0, 1):
             self.runner.run(self.start_host(which))
 
+    @asynccontextmanager
+    async def open_deps(self, context):
+        fault = self.faults_of_deps.popleft() if self.faults_of_deps else None
+        await ticks(2)
+        if fault == "open" and not context.message_id.startswith("deadline"):  # That would wait for the clock.
+            raise ConnectionError
+        self.open_now.add(deps := object())
+        try:
+            yield deps
+        finally:
+            self.open_now.remove(deps)
+            await ticks(2)
+        if fault == "close":
+            raise ConnectionError
+
+    async def check_deps(self, context, _=None):
+        await ticks(1)
+        if self.agent.open_deps and context.deps not in self.open_now:
+            self.wrong_deps.append(context.conversation_id)
+
     def make_agent(self, concurrency):
         async def effect(context: Context):
             self.ran[context.idempotency_key] += 1
             data = context.data if context.workflow_state else Data()
-            await ticks(3)
+            await ticks(2)
+            await self.check_deps(context)
             return data
 
         async def work(context: Context, fail: bool = False):
@@ -244,6 +273,21 @@ class Interleavings(RuleBasedStateMachine):
         self.send(which, plan, "queue", False, 120, "hello")
         self.send(which, [], "queue", False, count, "hello")
 
+    @rule(which=HOSTS, back=st.integers(1, 3), force=st.booleans(), count=st.sampled_from([0, 200]))
+    def rewind(self, which, back, force, count):
+        self.run_loop(count)  # An edit is refused unless the conversation is idle.
+        self.chores.append(self.start(self.machines[which].rewind(f"m{max(0, len(self.callers) - back)}", force)))
+
+    @rule(which=HOSTS, plan=st.lists(st.sampled_from(list(BEHAVIOURS)), max_size=1), count=st.sampled_from([0, 200]))
+    def regenerate(self, which, plan, count):
+        self.run_loop(count)
+        self.plan += plan
+        self.chores.append(self.start(self.machines[which].regenerate()))
+
+    @rule(which=HOSTS, said=st.sampled_from([("hello", "user"), (SECRET, "user"), ("a note", "assistant")]))
+    def add_message(self, which, said):
+        self.chores.append(self.start(self.machines[which].add_message(*said)))
+
     @rule(count=st.integers(1, 40))
     def run_loop(self, count):
         self.runner.run(ticks(count))
@@ -251,6 +295,11 @@ class Interleavings(RuleBasedStateMachine):
     @rule(which=HOSTS)
     def cancel(self, which):
         self.chores.append(self.start(self.machines[which].cancel()))
+
+    @rule(which=HOSTS, owner=st.sampled_from(["ada", "bob", None]), fault=st.sampled_from([None, "open", "close"]))
+    def label_and_break_deps(self, which, owner, fault):
+        self.chores.append(self.start(self.machines[which].label(owner=owner)))
+        self.faults_of_deps.append(fault)
 
     @rule(back=st.integers(1, 3))
     def cancel_a_caller(self, back):
@@ -306,9 +355,12 @@ class Interleavings(RuleBasedStateMachine):
             stored = self.store._journals.get("c", [])
             assert live.seq <= len(stored)
             replayed = Conversation.replay(stored[: live.seq])
-            for part in ("state", "transcript", "visit", "data", "outcomes", "agent", "timer"):
+            for part in ("state", "transcript", "visit", "data", "outcomes", "ledger", "agent", "timer", "labels"):
                 assert getattr(replayed, part) == getattr(live, part)
             assert (live.state == "Ready") == (not live.unsettled)
+            begun = [each for each in machine.exchanges if each.message_id not in live.queue.waiting]
+            shown = [said for each in begun for said in each.messages]
+            assert shown == [*machine.history, *(live.turn.early_results if live.turn else ())]
 
     def teardown(self):
         try:
@@ -327,6 +379,7 @@ class Interleavings(RuleBasedStateMachine):
             await asyncio.gather(machine.approve(machine.pending_approvals[0].id), return_exceptions=True)
 
     async def settle_and_check(self):
+        self.faults_of_deps.clear()
         outcomes = await asyncio.gather(*self.callers, return_exceptions=True)
         chores = await asyncio.gather(*self.chores, return_exceptions=True)
         if isinstance(self.store, SlowStore):
@@ -340,6 +393,10 @@ class Interleavings(RuleBasedStateMachine):
             assert_sound(await self.store.read(info.id))
         journal = await self.store.read("c")
         conversation = Conversation.replay(journal)
+        assert not self.open_now and not self.wrong_deps
+        for owner in ("ada", "bob"):
+            found = await self.store.list(Query(labels={"owner": owner}))
+            assert [info.id for info in found] == ["c"] * (conversation.labels.get("owner") == owner)
         assert max(self.ran.values(), default=1) == 1
         for outcome in outcomes + chores:
             assert not isinstance(outcome, ScriptError)
@@ -359,11 +416,40 @@ class Interleavings(RuleBasedStateMachine):
         assert not (self.is_guarded and any(SECRET in message.text for message in sent))
         assert all(request.messages for request in self.agent.model.requests)
         assert not any(message.files for message in sent if message.role != "assistant")  # Each became a URL.
+        check_edits(journal)
         if conversation.visit:
             check_writes(journal, Data(**conversation.data))
             check_deadlines(journal)
             check_branches(journal)
             check_moves(journal)
+
+
+def check_edits(journal):
+    """An edit passes no effect unless forced, leaves the workflow alone, and changes no earlier reply."""
+    conversation, began, replies, last_effect = Conversation(), {}, {}, 0
+    for event in journal:
+        before = conversation.workflow_path, conversation.data, conversation.timer, conversation.usage
+        history = list(conversation.transcript.messages)
+        conversation.apply(event)
+        match event:
+            case events.TurnStarted() | events.MessageJoined():
+                began[event.message_id] = event.seq, history
+            case events.ToolStarted(name="child"):
+                pass
+            case events.ToolStarted() | events.ActionStarted() | events.DataChanged():
+                last_effect = event.seq
+            case events.StateChanged(chart="workflow"):
+                last_effect = event.seq
+            case events.TurnEnded():
+                replies[event.message_id] = tuple(history[conversation.outcomes[event.message_id].start :])
+            case events.Rewound():
+                assert before == (conversation.workflow_path, conversation.data, conversation.timer, conversation.usage)
+                assert history_fault(conversation.transcript.messages) is None
+                if event.message_id in began:
+                    seq, history = began[event.message_id]
+                    assert conversation.transcript.messages == history
+                    assert event.forced or last_effect < seq
+    assert replies == {id: conversation.messages_of(outcome) for id, outcome in conversation.outcomes.items()}
 
 
 def check_writes(journal, data):
