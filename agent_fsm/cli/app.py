@@ -126,6 +126,10 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     token_file: TokenFile = None,
+    origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="Let this site's pages call, with full access. May be repeated.")
+    ] = None,
+    max_body_bytes: Annotated[int, Option(metavar="N", min=1, help="The largest request body.")] = 8 * 2**20,
 ) -> None:
     """Serve an agent over HTTP, with the inspector.
 
@@ -133,7 +137,7 @@ def serve(
     """
     from agent_fsm.cli.serve import Address, serve
 
-    serve(target, store, temporal, Address(host, port, token_file))
+    serve(target, store, temporal, Address(host, port, token_file), origin or [], max_body_bytes)
 
 
 @app.command()

@@ -58,10 +58,13 @@ class Address:
         return listener
 
 
-def serve(target: str, location: str | None, temporal: str | None, address: Address) -> None:
+def serve(
+    target: str, location: str | None, temporal: str | None, address: Address, origins: list[str], max_body_bytes: int
+) -> None:
     token = address.token()
     host = loading.open_host(loading.load_agent(target), loading.named_store(location), temporal)
-    asyncio.run(_run(create_app(host, token=token), running(host), address))
+    app = create_app(host, token=token, origins=origins, max_body_bytes=max_body_bytes)
+    asyncio.run(_run(app, running(host), address))
 
 
 def inspect(target: str | None, location: str | None, address: Address) -> None:

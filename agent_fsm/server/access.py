@@ -5,7 +5,8 @@ user chose. So no request can name another user's conversation, and there is no 
 """
 
 import hashlib
-from collections.abc import Awaitable, Callable, Collection
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 from urllib.parse import unquote
@@ -15,9 +16,11 @@ from starlette.requests import Request
 
 from agent_fsm.core import errors
 from agent_fsm.core.errors import AgentError, ConfigurationError, Failure, UnknownConversationError
+from agent_fsm.ids import new_id
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.inputs import check_id
 from agent_fsm.runtime.machine import ChatAgentStateMachine
+from agent_fsm.stores.base import ConversationInfo, Query, Store
 
 Right: TypeAlias = Literal["approve", "fire", "force"]
 """To approve or deny a call; to fire a move or start the workflow; to force a rewind or a redo."""
@@ -36,6 +39,7 @@ _PUBLIC_WORDS: dict[type[AgentError], str] = {
     errors.QueueFullError: "Too many messages are waiting. Try again later.",
     errors.WorkflowFinishedError: "The conversation has ended.",
     errors.IllegalTransitionError: "That can't be done at this point in the conversation.",
+    errors.RewindError: "That can't be changed now, as it has already had effects.",
     errors.LimitError: "The answer reached a limit before it was finished.",
     errors.ModelError: "The model could not answer.",
     errors.ConflictError: "The conversation has changed, or its id is taken.",
@@ -43,6 +47,8 @@ _PUBLIC_WORDS: dict[type[AgentError], str] = {
     errors.MachineClosedError: "The service is unavailable. Try again later.",
     AgentError: "Something went wrong on the server.",
 }
+# An InputError that quotes another error may be about the stored data or the application's code. These are not.
+_ABOUT_THE_REQUEST = re.compile("The (payload|arguments|file|image) ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +57,8 @@ class User:
 
     id: str
     may: Collection[Right] = ()
+    labels: Collection[str] = ("title",)
+    """The labels that the user may read and set. Tools may trust the others."""
 
     def __post_init__(self) -> None:
         try:
@@ -59,6 +67,8 @@ class User:
             raise ConfigurationError(str(error)) from None
         if not set(self.may) <= set(get_args(Right)):
             raise ConfigurationError(f"may is a set of some of {get_args(Right)}, not {self.may!r}.")
+        if isinstance(self.labels, str) or OWNER in self.labels:
+            raise ConfigurationError(f"labels is a set of keys, without {OWNER!r}, not {self.labels!r}.")
 
     @property
     def prefix(self) -> str:
@@ -71,7 +81,7 @@ class User:
         return self.prefix + id.replace("%", "%25").replace("/", "%2F")
 
 
-Identify: TypeAlias = Callable[[Request], User | str | None | Awaitable[User | str | None]]
+Identify: TypeAlias = Callable[[Request], User | str | Awaitable[User | str | None] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +110,22 @@ class Access:
         if self.user:
             raise HTTPException(403, f"{what} is for the operator alone.")
 
+    def require_labels(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if self.user and key not in self.user.labels:
+                self.require_operator(f"The label {key!r}")
+
+    def labels(self, labels: Mapping[str, str]) -> dict[str, str]:
+        """Those of a conversation's labels that the caller may read."""
+        user = self.user
+        return {key: value for key, value in labels.items() if not user or key == OWNER or key in user.labels}
+
+    def message_id(self, given: str | None) -> str:
+        """The id for a new message. One that took a deadline's id would keep that deadline from firing."""
+        if self.user and given and given.startswith("deadline-"):
+            raise errors.InputError("A message id can't begin with 'deadline-'.")
+        return new_id() if given is None else given
+
     def stored_id(self, id: str) -> str:
         return self.user.conversation_id(id) if self.user else check_id(id, "conversation")
 
@@ -110,27 +136,40 @@ class Access:
         id = stored.removeprefix(self.user.prefix)
         return None if id == stored or "/" in id else unquote(id)
 
+    async def find(self, store: Store, id: str) -> ConversationInfo:
+        """The caller's conversation, from the store's index alone."""
+        for info in await store.list(Query(id=self.stored_id(id)), limit=1):
+            if self._owns(info.labels):
+                return info
+        raise _unknown(id)
+
     async def open(self, host: AgentHost[Any], id: str, *, create: bool = False) -> ChatAgentStateMachine[Any]:
         """The caller's conversation. It must exist unless `create`, which gives a new one its owner."""
-        stored = self.stored_id(id)
         if not create:
-            await host.archive.events(stored, limit=1)
-        machine = await host.open(stored)
-        if self.user is None:
-            return machine
-        if OWNER not in machine.labels:
+            await self.find(host.store, id)
+        machine = await host.open(self.stored_id(id))
+        if self.user and create and OWNER not in machine.labels:
             await machine.label(**{OWNER: self.user.id})
-        if machine.labels[OWNER] != self.user.id:  # The application has taken it away.
-            raise UnknownConversationError(f"There is no conversation {id!r}.")
+        if self.user and not self._owns(machine.labels):
+            raise _unknown(id)
         return machine
+
+    def _owns(self, labels: Mapping[str, str]) -> bool:
+        """The application takes a conversation away from its user by naming another owner."""
+        return self.user is None or labels.get(OWNER, self.user.id) == self.user.id
 
     def failure(self, error: AgentError | Failure) -> Failure:
         """An error in words that the caller may read."""
         failure = error if isinstance(error, Failure) else Failure.of(error)
         if self.user is None:
             return failure
-        if isinstance(error, errors.InputError) and error.message_id is None:
+        is_refusal = isinstance(error, errors.InputError) and error.message_id is None
+        if is_refusal and (getattr(error, "__cause__", None) is None or _ABOUT_THE_REQUEST.match(failure.message)):
             return Failure(failure.kind, failure.message.replace(self.user.prefix, ""))
         known = failure.to_error()
         kind = next(kind for kind in _PUBLIC_WORDS if isinstance(known, kind))
         return Failure(kind.__name__, _PUBLIC_WORDS[kind])
+
+
+def _unknown(id: str) -> UnknownConversationError:
+    return UnknownConversationError(f"There is no conversation {id!r} in the store.")

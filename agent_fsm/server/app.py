@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Lifespan
 
-from agent_fsm.core.errors import AgentError
+from agent_fsm.core.errors import AgentError, ConfigurationError
 from agent_fsm.core.events import Assignment
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.log import log
@@ -25,14 +26,13 @@ from agent_fsm.server import wire
 from agent_fsm.server.access import Identify
 from agent_fsm.server.commands import Commands
 from agent_fsm.server.guard import Guard, Rules
+from agent_fsm.server.openapi import Description
 from agent_fsm.server.queries import Queries
+from agent_fsm.server.routes import Operation, declared, operations_of, starlette_routes
 from agent_fsm.server.streams import Streams
-from agent_fsm.stores.base import Store
-
-MAX_BODY_BYTES = 8 * 2**20
+from agent_fsm.stores.base import Store, require_label_index
 
 _PAGE = Path(__file__).with_name("page")
-_COMMANDS = ("messages", "cancel", "approve", "deny", "fire", "fork")
 
 
 def create_app(
@@ -42,12 +42,14 @@ def create_app(
     origins: Sequence[str] = (),
     token: str | None = None,
     trusted_hosts: Sequence[str] = (),
-    max_body_bytes: int = MAX_BODY_BYTES,
+    max_body_bytes: int = wire.MAX_BODY_BYTES,
 ) -> Starlette:
     """The API and the inspector for a host. A mounted app gets no lifespan, so enter `running(host)` in your own.
 
     Args:
-        token: The bearer token that every request must carry. Without one, only loopback is served.
+        identify: Gives a request's `User`, or the user's id, or None for nobody. It may be async.
+        origins: The sites whose pages may call, such as "https://app.example.com".
+        token: The operator's bearer token. With neither this nor `identify`, only loopback is served.
         trusted_hosts: Host names to serve without a token, as your own app or proxy authenticates every request.
     """
 
@@ -55,16 +57,14 @@ def create_app(
         is_ours = assignment is None or assignment.name in host.agent.names
         return host.agent.workflow if is_ours else None
 
-    commands = Commands(host, max_body_bytes)
-    routes = [Route(f"/conversations/{{id}}/{name}", getattr(commands, name), methods=["POST"]) for name in _COMMANDS]
-    queries = Queries(host.store, workflow_of, read_only=False)
-    return _assemble(
-        routes,
-        queries,
-        Streams(host.store, host),
-        Rules(token, trusted_hosts, identify, origins),
-        lambda _: running(host),
-    )
+    if type(max_body_bytes) is not int or max_body_bytes < 1:
+        raise ConfigurationError(f"max_body_bytes must be a whole number of at least 1, not {max_body_bytes!r}.")
+    if identify:
+        require_label_index(host.store)
+    # Each object's @route methods are served and documented. The chat protocols' object belongs here too.
+    operations = operations_of(Commands(host), Queries(host.store, workflow_of, host), Streams(host.store, host))
+    rules = Rules(token, trusted_hosts, identify, origins)
+    return _assemble(operations, rules, max_body_bytes, lambda _: running(host))
 
 
 def create_read_only_app(
@@ -73,11 +73,12 @@ def create_read_only_app(
     """The inspector and the API's GET routes. It has no host, so it runs nothing and writes nothing."""
 
     async def refuse(request: Request) -> Response:
+        """Refused, as this server only reads."""
         raise HTTPException(405, "This server only reads its store. To act on it, use `agent-fsm serve`.")
 
-    routes = [Route(f"/conversations/{{id}}/{name}", refuse, methods=["POST"]) for name in _COMMANDS]
-    queries = Queries(store, lambda _: workflow, read_only=True)
-    return _assemble(routes, queries, Streams(store, None), Rules(token, trusted_hosts), None)
+    refusals = [replace(each, handler=refuse, gives={}, body=None, query=None) for each in declared(Commands)]
+    operations = operations_of(Queries(store, lambda _: workflow, None), Streams(store, None))
+    return _assemble([*refusals, *operations], Rules(token, trusted_hosts), wire.MAX_BODY_BYTES, None)
 
 
 @asynccontextmanager
@@ -100,11 +101,7 @@ async def running(host: AgentHost[Any]) -> AsyncIterator[None]:
 
 
 def _assemble(
-    commands: list[Route],
-    queries: Queries,
-    streams: Streams,
-    rules: Rules,
-    lifespan: Lifespan[Starlette] | None,
+    operations: list[Operation], rules: Rules, max_body_bytes: int, lifespan: Lifespan[Starlette] | None
 ) -> Starlette:
     index = (_PAGE / "index.html").read_bytes()
 
@@ -113,15 +110,7 @@ def _assemble(
 
     app = Starlette(
         routes=[
-            *commands,
-            Route("/conversations/{id}/events", streams.events),
-            Route("/conversations/{id}/attachments/{hash}", queries.attachment),
-            Route("/conversations/{id}/state", queries.state),
-            Route("/conversations/{id}/diagram", queries.diagram),
-            Route("/conversations/{id}/view", queries.view),
-            Route("/conversations/{id}", queries.state),
-            Route("/conversations", queries.conversations),
-            Route("/health", queries.health),
+            *starlette_routes(Description(operations, rules).operations, max_body_bytes),
             Route("/", page),
             Mount("/static", StaticFiles(directory=_PAGE)),
         ],

@@ -8,12 +8,14 @@ from starlette.responses import Response
 from agent_fsm.core.attachments import Attachment
 
 # An imported journal can claim any type.
-_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf", "text/plain"}
+_TYPES = ["image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf", "text/plain"]
+_OTHER = "application/octet-stream"
+MEDIA_TYPES = [*_TYPES, _OTHER]
 
 
 async def attachment_response(file: Attachment) -> Response:
     """The guard adds `nosniff`, as it does to every response."""
-    media_type = file.media_type if file.media_type in _TYPES else "application/octet-stream"
+    media_type = file.media_type if file.media_type in _TYPES else _OTHER
     disposition = "inline" if media_type.startswith("image/") else "attachment"
     if name := re.sub(r"[^\w .()-]", "_", file.name[-200:]):
         disposition += f"; filename*=UTF-8''{quote(name)}"

@@ -1,151 +1,156 @@
-"""The POST routes. What a request has set going is seen through, whether or not its client stays."""
+"""The routes that write. What a request has set going is seen through, whether or not its client stays."""
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from agent_fsm.agents.content import MAX_NAME_CHARS, as_content
+from agent_fsm.agents.content import Image, as_content
 from agent_fsm.core.errors import AgentError, StoreError
-from agent_fsm.core.events import WhenBusy
 from agent_fsm.ids import new_id
 from agent_fsm.runtime.host import AgentHost
+from agent_fsm.runtime.inputs import MessageOptions
 from agent_fsm.runtime.machine import ChatAgentStateMachine
-from agent_fsm.server import wire
+from agent_fsm.runtime.tickets import Ticket
+from agent_fsm.server import inputs, outputs, shown, wire
+from agent_fsm.server.access import Access
+from agent_fsm.server.routes import route
 
 T = TypeVar("T")
 
-MAX_FILES = 100
-
-
-def _only_url(image: str) -> str:
-    """The library would take anything else for the path of a file on the server."""
-    if not image.startswith(("http://", "https://", "data:")):
-        raise ValueError("an image must be an http, https or data URL")
-    return image
-
-
-def _only_data(url: str) -> str:
-    if not url.startswith("data:"):
-        raise ValueError("a file must be a data URL, such as data:application/pdf;base64,JVBERi0x")
-    return url
-
-
-class _File(wire.Input):
-    url: Annotated[str, AfterValidator(_only_data)]
-    name: str = Field("", max_length=MAX_NAME_CHARS)
-
-
-_FileOrUrl = Annotated[_File, BeforeValidator(lambda file: {"url": file} if isinstance(file, str) else file)]
-
-
-class _Waiting(wire.Input):
-    wait: bool = True
-
-
-class _Message(_Waiting):
-    text: str = ""
-    message_id: str | None = None
-    when_busy: WhenBusy | None = None
-    metadata: dict[str, Any] | None = None
-    images: list[Annotated[str, AfterValidator(_only_url)]] | None = None
-    files: list[_FileOrUrl] | None = Field(None, max_length=MAX_FILES)
-
-
-class _Cancel(wire.Input):
-    reason: str = "Cancelled."
-
-
-class _Decision(wire.Input):
-    id: str = Field(validation_alias=AliasChoices("id", "approval_id"))
-
-
-class _Approve(_Decision):
-    arguments: dict[str, Any] | None = None
-
-
-class _Deny(_Decision):
-    reason: str = ""
-
-
-class _Fire(wire.Input):
-    trigger: str
-    payload: dict[str, Any] | None = None
-    message_id: str | None = None
-
-
-class _Fork(wire.Input):
-    id: str | None = None
-    at: int | None = None
+_REPLY = {200: outputs.Reply, 202: outputs.Accepted}
+_TASKS: set[asyncio.Task[Any]] = set()
+"""A loop holds its tasks only weakly."""
 
 
 class Commands:
-    def __init__(self, host: AgentHost[Any], max_body_bytes: int) -> None:
-        self._host, self._limit = host, max_body_bytes
-        self._tasks: set[asyncio.Task[Any]] = set()
+    def __init__(self, host: AgentHost[Any]) -> None:
+        self._host = host
 
-    async def messages(self, request: Request) -> Response:
-        message = await wire.body(request, _Message, self._limit)
-        wait = message.wait and wire.query(request, _Waiting).wait
-        options = {name: value for name, value in message if name not in ("text", "wait") and value is not None}
-        if message.files:
-            options["files"] = [as_content(file.url, file.name) for file in message.files]
-        machine = await self._host.open(wire.conversation_id(request))
-        message_id = options.setdefault("message_id", new_id())
+    @route("POST", "/conversations/{id}/messages", "user", _REPLY)
+    async def send(self, request: Request, body: inputs.NewMessage, query: inputs.Waiting) -> Response:
+        """Send a message, which may begin a conversation."""
+        access = Access.of(request)
+        id = access.message_id(body.message_id)
+        options: MessageOptions = {"message_id": id}
+        if body.when_busy:
+            options["when_busy"] = body.when_busy
+        if body.metadata:
+            access.require_operator("metadata")
+            options["metadata"] = body.metadata
+        if body.images:
+            if not all(url.startswith("data:") for url in body.images):
+                access.require_operator("An image that the model's server must fetch")
+            options["images"] = [Image(url) for url in body.images]
+        if body.files:
+            options["files"] = [as_content(file.url, file.name) for file in body.files]
+        machine = await self._open(request, create=True)
+        return await self._answer(request, machine.submit(body.text, **options), body.wait and query.wait, id)
+
+    @route("POST", "/conversations/{id}/regenerate", "user", _REPLY)
+    async def regenerate(self, request: Request, body: inputs.Sending, query: inputs.Waiting) -> Response:
+        """Repeat the last model call, or go on with a turn that failed."""
+        id, machine = Access.of(request).message_id(body.message_id), await self._open(request)
+        return await self._answer(request, machine.submit_regeneration(message_id=id), body.wait and query.wait, id)
+
+    @route("POST", "/conversations/{id}/rewind", "user", {204: None})
+    async def rewind(self, request: Request, body: inputs.Rewind) -> Response:
+        """Go back to just before a message."""
+        if body.force:
+            Access.of(request).require("force")
+        machine = await self._open(request)
+        await see_through(machine.rewind(body.message_id, force=body.force))
+        return Response(status_code=204)
+
+    @route("POST", "/conversations/{id}/cancel", "user", {200: outputs.Cancelled})
+    async def cancel(self, request: Request, body: inputs.Cancel) -> Response:
+        """End the current turn, or cancel one message."""
+        machine = await self._open(request)
+        cancelled = await see_through(machine.cancel(body.reason, message_id=body.message_id))
+        return wire.json_response(outputs.Cancelled(cancelled=cancelled))
+
+    @route("POST", "/conversations/{id}/approve", "approve", _REPLY)
+    async def approve(self, request: Request, body: inputs.Approve, query: inputs.Waiting) -> Response:
+        """Let a tool call run."""
+        decision = (await self._open(request)).submit_decision(body.id, True, arguments=body.arguments)
+        return await self._answer(request, decision, body.wait and query.wait)
+
+    @route("POST", "/conversations/{id}/deny", "approve", _REPLY)
+    async def deny(self, request: Request, body: inputs.Deny, query: inputs.Waiting) -> Response:
+        """Refuse a tool call."""
+        decision = (await self._open(request)).submit_decision(body.id, False, reason=body.reason)
+        return await self._answer(request, decision, body.wait and query.wait)
+
+    @route("POST", "/conversations/{id}/fire", "fire", _REPLY)
+    async def fire(self, request: Request, body: inputs.Fire, query: inputs.Waiting) -> Response:
+        """Take one of the application's transitions."""
+        id, machine = Access.of(request).message_id(body.message_id), await self._open(request, create=True)
+        move = machine.submit_move(body.trigger, body.payload, message_id=id)
+        return await self._answer(request, move, body.wait and query.wait, id)
+
+    @route("POST", "/conversations/{id}/start", "fire", _REPLY)
+    async def start(self, request: Request, body: inputs.Start, query: inputs.Waiting) -> Response:
+        """Run the workflow from where it stands, with no message."""
+        if body.redo:
+            Access.of(request).require("force")
+        id, machine = Access.of(request).message_id(body.message_id), await self._open(request, create=True)
+        run = machine.submit_start(redo=body.redo, message_id=id)
+        return await self._answer(request, run, body.wait and query.wait, id)
+
+    @route("PATCH", "/conversations/{id}/labels", "user", {200: outputs.Labels})
+    async def label(self, request: Request, body: inputs.LabelChanges) -> Response:
+        """Set or remove labels, which may begin a conversation."""
+        access = Access.of(request)
+        access.require_labels(body.labels)
+        machine = await self._open(request, create=True)
+        await see_through(machine.label(**body.labels))
+        return wire.json_response(outputs.Labels(labels=access.labels(machine.labels)))
+
+    @route("DELETE", "/conversations/{id}", "user", {204: None})
+    async def delete(self, request: Request) -> Response:
+        """Erase a conversation for good, with its children."""
+        stored = await Access.of(request).find(self._host.store, wire.conversation_id(request))
+        await see_through(self._host.archive.delete(stored.id))
+        return Response(status_code=204)
+
+    @route("POST", "/conversations/{id}/fork", "operator", {201: outputs.Forked})
+    async def fork(self, request: Request, body: inputs.Fork) -> Response:
+        """Copy a conversation."""
+        copy = f"fork-{new_id(8)}" if body.id is None else body.id
+        await see_through(self._host.archive.fork(wire.conversation_id(request), copy, at=body.at))
+        return wire.json_response(outputs.Forked(id=copy), 201)
+
+    async def _open(self, request: Request, *, create: bool = False) -> ChatAgentStateMachine[Any]:
+        return await Access.of(request).open(self._host, wire.conversation_id(request), create=create)
+
+    async def _answer(
+        self, request: Request, submit: Coroutine[Any, Any, Ticket[Any]], wait: bool, message_id: str | None = None
+    ) -> Response:
+        access = Access.of(request)
         try:
-            ticket = await self._see_through(machine.submit(message.text, **options))
+            ticket = await see_through(submit)
         except StoreError as error:  # It may have been stored, so the client needs its id to send it again.
-            return wire.error_response(error, message_id=message_id)
+            return await wire.failure_response(error, access, message_id)
         if not wait:
-            return wire.json_response({"status": "accepted", "message_id": ticket.message_id}, 202)
+            return wire.json_response(outputs.Accepted(status="accepted", message_id=ticket.message_id), 202)
         try:
-            return await wire.reply_response(await ticket)
+            return wire.json_response(await shown.reply_json(access, self._host.agent, await ticket))
         except AgentError as error:
-            return await wire.failure_response(error, message_id=ticket.message_id)
+            return await wire.failure_response(error, access, ticket.message_id)
 
-    async def cancel(self, request: Request) -> Response:
-        cancel, machine = await wire.body(request, _Cancel, self._limit), await self._begun(request)
-        return wire.json_response({"cancelled": await self._see_through(machine.cancel(cancel.reason))})
 
-    async def approve(self, request: Request) -> Response:
-        decision, machine = await wire.body(request, _Approve, self._limit), await self._begun(request)
-        return await wire.reply_response(
-            await self._see_through(machine.approve(decision.id, arguments=decision.arguments))
-        )
+async def see_through(work: Coroutine[Any, Any, T]) -> T:
+    """Some servers and middleware cancel a request whose client has left, and that would cancel its message."""
+    task = asyncio.create_task(work)
+    _TASKS.add(task)
+    task.add_done_callback(_forget)
+    await asyncio.wait([task])
+    return task.result()
 
-    async def deny(self, request: Request) -> Response:
-        decision, machine = await wire.body(request, _Deny, self._limit), await self._begun(request)
-        return await wire.reply_response(await self._see_through(machine.deny(decision.id, decision.reason)))
 
-    async def fire(self, request: Request) -> Response:
-        move = await wire.body(request, _Fire, self._limit)
-        machine = await self._host.open(wire.conversation_id(request))
-        reply = await self._see_through(machine.fire(move.trigger, move.payload, message_id=move.message_id))
-        return await wire.reply_response(reply)
-
-    async def fork(self, request: Request) -> Response:
-        fork, id = await wire.body(request, _Fork, self._limit), wire.conversation_id(request)
-        copy = f"fork-{new_id(8)}" if fork.id is None else fork.id
-        await self._see_through(self._host.archive.fork(id, copy, at=fork.at))
-        return wire.json_response({"id": copy}, 201)
-
-    async def _begun(self, request: Request) -> ChatAgentStateMachine[Any]:
-        id = wire.conversation_id(request)
-        await self._host.archive.events(id, limit=1)
-        return await self._host.open(id)
-
-    async def _see_through(self, work: Coroutine[Any, Any, T]) -> T:
-        """Some servers and middleware cancel a request whose client has left, and that would cancel its message."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)  # The loop holds tasks only weakly.
-        task.add_done_callback(self._forget)
-        await asyncio.wait([task])
-        return task.result()
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            task.exception()  # Its client may have gone, and asyncio would log the error as overlooked.
+def _forget(task: asyncio.Task[Any]) -> None:
+    _TASKS.discard(task)
+    if not task.cancelled():
+        task.exception()  # Its client may have gone, and asyncio would log the error as overlooked.

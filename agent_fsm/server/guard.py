@@ -9,6 +9,7 @@ from functools import lru_cache
 from ipaddress import ip_address
 
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -80,16 +81,14 @@ class Guard:
         self._token, self._identify = rules.token and rules.token.encode(), rules.identify
         self._trusted = {name.lower() for name in rules.trusted_hosts}
         self._origins = [_as_browsers_send(origin) for origin in rules.origins]
-        self._entry: ASGIApp = self._admit
-        if self._origins:
-            self._entry = CORSMiddleware(
-                self._admit,
-                self._origins,
-                allow_methods=["GET", "POST", "PATCH", "DELETE"],
-                allow_headers=["*"],
-                allow_credentials=True,
-                expose_headers=["retry-after", "x-vercel-ai-ui-message-stream"],
-            )
+        self._with_cors = CORSMiddleware(
+            self._admit,
+            self._origins,
+            allow_methods=["GET", "POST", "PATCH", "DELETE"],
+            allow_headers=["*"],
+            allow_credentials=True,
+            expose_headers=["retry-after", "x-vercel-ai-ui-message-stream"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -97,8 +96,15 @@ class Guard:
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
-        entry = self._entry if scope["type"] == "http" else self._app
-        await entry(scope, receive, send_with_headers)
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+        elif self._is_from_named_origin(scope):
+            await self._with_cors(scope, receive, send_with_headers)
+        else:
+            await self._admit(scope, receive, send_with_headers)
+
+    def _is_from_named_origin(self, scope: Scope) -> bool:
+        return bool(self._origins) and Headers(scope=scope).get("origin") in self._origins
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -113,9 +119,8 @@ class Guard:
         if not has_credentials and (why := self._why_not_local(scope, headers)):
             raise HTTPException(403, why)
         is_link_to_page = path == "/" and b"origin" not in headers
-        is_admitted = headers.get(b"origin", b"").decode("latin-1") in self._origins
-        if not (is_link_to_page or is_admitted) and _is_from_foreign_page(headers):
-            why = "The request's Origin is another site. A browser may call this server only from its own pages."
+        if not (is_link_to_page or self._is_from_named_origin(scope)) and _is_from_foreign_page(headers):
+            why = "The request's Origin is another site, and not one that this server was told to admit."
             raise HTTPException(403, why)
         is_inspector = path == "/" or path.startswith("/static/")
         if not has_credentials or self._has_token(headers):

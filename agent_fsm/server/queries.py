@@ -4,120 +4,192 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import anyio.to_thread
-from pydantic import BaseModel, Field, PydanticUserError
+from pydantic import BaseModel, PydanticUserError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from agent_fsm.agents.agent import Agent
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure, InputError
 from agent_fsm.core.events import Assignment
-from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.transcript import opens_withheld
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.position import Position
-from agent_fsm.server import wire
-from agent_fsm.server.attachments import attachment_response
+from agent_fsm.runtime.archive import Archive
+from agent_fsm.runtime.host import AgentHost
+from agent_fsm.server import inputs, outputs, shown, wire
+from agent_fsm.server.access import OWNER, Access
+from agent_fsm.server.attachments import MEDIA_TYPES, attachment_response
 from agent_fsm.server.charts import Standing, standings
-from agent_fsm.server.replays import Replays
-from agent_fsm.stores.base import Query, Store
+from agent_fsm.server.replays import Replay, Replays
+from agent_fsm.server.routes import route
+from agent_fsm.stores.base import ConversationInfo, Query, Store
 
 WorkflowOf: TypeAlias = Callable[[Assignment | None], Workflow | None]
 """The workflow of the agent that a conversation belongs to, if that is known here."""
 
-_NO_NUL = r"^[^\x00]*$"
-
-
-class _Listing(wire.Input):
-    state: AgentState | None = None
-    workflow_state: str | None = Field(None, pattern=_NO_NUL)
-    after: str = Field("", pattern=_NO_NUL)
-    limit: int = Field(100, ge=1, le=1000)
-
-
-class _Moment(wire.Input):
-    at: int | None = Field(None, ge=0)
-
-
-class _Drawing(_Moment):
-    chart: Literal["lifecycle", "workflow"] | None = None
-    format: Literal["mermaid", "dot", "svg"] = "mermaid"
-
 
 class Queries:
-    def __init__(self, store: Store, workflow: WorkflowOf, *, read_only: bool) -> None:
-        self._store, self._workflow, self._read_only = store, workflow, read_only
+    def __init__(self, store: Store, workflow: WorkflowOf, host: AgentHost[Any] | None) -> None:
+        self._store, self._workflow, self._host = store, workflow, host
         self._replays = Replays(store)
         self._drawing = anyio.Semaphore(2)  # Each SVG is a child process.
 
+    @route("GET", "/health", "user", {200: outputs.Health})
     async def health(self, request: Request) -> Response:
+        """Whether the store answers."""
         await self._store.read("health", limit=1)
-        return wire.json_response({"status": "ok", "read_only": self._read_only})
+        return wire.json_response(outputs.Health(status="ok", read_only=self._host is None))
 
-    async def conversations(self, request: Request) -> Response:
-        asked = wire.query(request, _Listing)
-        query = Query([asked.state.value] if asked.state else None, asked.workflow_state)
-        found = await self._store.list(query, after=asked.after, limit=asked.limit + 1)
-        page = found[: asked.limit]
-        return wire.json_response({"conversations": page, "next": page[-1].id if len(found) > len(page) else None})
+    @route("GET", "/conversations", "user", {200: outputs.Page})
+    async def conversations(self, request: Request, query: inputs.Listing) -> Response:
+        """A page of the caller's conversations."""
+        access, archive = Access.of(request), Archive(self._store)
+        wanted = _query(access, query)
+        found: list[ConversationInfo] = []
+        after: str | None = query.after
+        # The application may give a user's label to a conversation that is out of their reach.
+        # Not even a cursor may name it.
+        while after is not None and len(found) <= query.limit:
+            infos, after = await archive.page(wanted, after=after, limit=min(query.limit + 1, inputs.MAX_PAGE))
+            found += [info for info in infos if access.public_id(info.id) is not None]
+        page = found[: query.limit]
+        cursor = wanted.cursor(page[-1]) if len(found) > len(page) else None
+        return wire.json_response(outputs.Page(conversations=[_summary(access, info) for info in page], next=cursor))
 
-    async def state(self, request: Request) -> Response:
-        state, _ = await self._look(request, wire.query(request, _Moment).at)
+    @route("GET", "/conversations/{id}", "user", {200: outputs.State})
+    @route("GET", "/conversations/{id}/state", "user", {200: outputs.State})
+    async def state(self, request: Request, query: inputs.Moment) -> Response:
+        """Where a conversation stands."""
+        state, _ = await self._look(request, query.at)
         return wire.json_response(state)
 
-    async def view(self, request: Request) -> Response:
-        """The state, with all that the page needs to draw it."""
-        state, charts = await self._look(request, wire.query(request, _Moment).at)
-        return wire.json_response(state | {"charts": {name: await charts[name].for_page() for name in charts}})
+    @route("GET", "/conversations/{id}/messages", "user", {200: outputs.History})
+    async def messages(self, request: Request) -> Response:
+        """The history by message, oldest first, less what was rewound."""
+        access, replay = Access.of(request), await self._replay(request)
+        visible = shown.visible_exchanges(access, self._agent, replay.at(None))
+        return wire.json_response(outputs.History(exchanges=[shown.exchange_json(access, each) for each in visible]))
 
-    async def diagram(self, request: Request) -> Response:
-        asked = wire.query(request, _Drawing)
-        _, charts = await self._look(request, asked.at)
-        if asked.chart and asked.chart not in charts:
+    @route("GET", "/conversations/{id}/labels", "user", {200: outputs.Labels})
+    async def labels(self, request: Request) -> Response:
+        """A conversation's labels."""
+        access = Access.of(request)
+        info = await access.find(self._store, wire.conversation_id(request))
+        return wire.json_response(outputs.Labels(labels=access.labels(info.labels)))
+
+    @route("GET", "/conversations/{id}/attachments/{hash}", "user", {200: MEDIA_TYPES})
+    async def attachment(self, request: Request) -> Response:
+        """An attachment's bytes."""
+        access, replay = Access.of(request), await self._replay(request)
+        files = replay.attachments
+        if not access.is_operator:
+            visible = shown.visible_exchanges(access, self._agent, replay.at(None))
+            messages = [each for exchange in visible for each in exchange.messages if each.role != "assistant"]
+            files = {file.hash: file for message in messages for file in message.files}
+        file = files.get(request.path_params["hash"])
+        if file is None:
+            raise HTTPException(404, "The conversation has no attachment with that hash.")
+        return await attachment_response(file)
+
+    @route("GET", "/conversations/{id}/view", "operator", {200: outputs.View})
+    async def view(self, request: Request, query: inputs.Moment) -> Response:
+        """The state, with all that the inspector needs to draw it."""
+        state, charts = await self._look(request, query.at)
+        return wire.json_response({**state, "charts": {name: await charts[name].for_page() for name in charts}})
+
+    @route("GET", "/conversations/{id}/diagram", "operator", {200: ["text/plain", "image/svg+xml"]})
+    async def diagram(self, request: Request, query: inputs.Drawing) -> Response:
+        """A chart with the path that the conversation took. By default the workflow, or else the lifecycle."""
+        _, charts = await self._look(request, query.at)
+        if query.chart and query.chart not in charts:
             raise InputError("The conversation has no workflow. Ask for chart=lifecycle.")
-        diagram = charts[asked.chart or ("workflow" if "workflow" in charts else "lifecycle")].diagram()
-        if asked.format != "svg":
-            return Response(getattr(diagram, asked.format), media_type="text/plain")
+        diagram = charts[query.chart or ("workflow" if "workflow" in charts else "lifecycle")].diagram()
+        if query.format != "svg":
+            return Response(getattr(diagram, query.format), media_type="text/plain")
         async with self._drawing:
             return Response(await anyio.to_thread.run_sync(lambda: diagram.svg), media_type="image/svg+xml")
 
-    async def attachment(self, request: Request) -> Response:
-        replay = await self._replays.get(wire.conversation_id(request))
-        file = replay.attachments.get(request.path_params["hash"])
-        if file is None:
-            raise HTTPException(404, f"The conversation {replay.id!r} has no attachment with that hash.")
-        return await attachment_response(file)
+    @property
+    def _agent(self) -> Agent[Any] | None:
+        return self._host.agent if self._host else None
 
-    async def _look(self, request: Request, at: int | None) -> tuple[dict[str, Any], dict[str, Standing]]:
-        replay = await self._replays.get(wire.conversation_id(request))
+    async def _replay(self, request: Request) -> Replay:
+        access, id = Access.of(request), wire.conversation_id(request)
+        return await self._replays.get(id if access.is_operator else (await access.find(self._store, id)).id)
+
+    async def _look(self, request: Request, at: int | None) -> tuple[outputs.State, dict[str, Standing]]:
+        access = Access.of(request)
+        if at is not None:
+            access.require_operator("The state at an earlier event")
+        replay = await self._replay(request)
         conversation = replay.at(at)
         workflow = _if_it_fits(self._workflow(conversation.agent), conversation)
-        charts, turn, visit = standings(replay, conversation, workflow), conversation.turn, conversation.visit
-        deadline, fault = visit and visit.deadline, None
+        turn, visit = conversation.turn, conversation.visit
+        deadline, fault = visit.deadline if visit else None, None
         try:
-            moves = _legal_moves(Position(workflow, conversation)) if workflow else []
+            moves = _legal_moves(access, Position(workflow, conversation)) if workflow and access.may("fire") else []
         except AgentError as error:  # A guard that raises must not hide the conversation from whoever debugs it.
             moves, fault = [], Failure.of(error)
-        state = {
-            "id": replay.id,
-            "seq": conversation.seq,
+        state: outputs.State = {
+            "id": wire.conversation_id(request),
             "state": conversation.state,
+            "labels": access.labels(conversation.labels),
+            "queue_size": len(conversation.queue.waiting),
+            "pending_approvals": shown.approvals(access, turn.pending_approvals if turn else ()),
+            "legal_moves": moves,
+        }
+        if not access.is_operator:
+            return state, {}
+        charts = standings(replay, conversation, workflow)
+        state |= {
+            "seq": conversation.seq,
             "workflow_state": charts["workflow"].current if "workflow" in charts else None,
             "workflow_path": charts["workflow"].within if "workflow" in charts else (),
             "workflow_data": deepcopy(conversation.data) if visit else None,
-            "legal_moves": moves,
             "legal_moves_error": fault,
-            "pending_approvals": turn.pending_approvals if turn else [],
-            "queue_size": len(conversation.queue.waiting),
-            "deadline": deadline and {"trigger": deadline.trigger, "at": deadline.at},
+            "deadline": {"trigger": deadline.trigger, "at": deadline.at} if deadline else None,
             "parent": conversation.parent,
             "withheld_messages": _withheld(conversation) if conversation.transcript.has_withheld else [],
         }
         # This comes last, as the fold is good only until the next await.
-        return state | {"usage": await wire.usage_json(conversation.usage)}, charts
+        state["usage"] = await wire.usage_json(conversation.usage)
+        return state, charts
+
+
+def _query(access: Access, asked: inputs.Listing) -> Query:
+    labels = {OWNER: access.user.id} if access.user else {}
+    for key, _, value in (each.partition("=") for each in asked.label):
+        if labels.get(key) != value:
+            access.require_labels([key])
+        if labels.setdefault(key, value) != value:
+            raise InputError(f"The label {key!r} is given two values, and a conversation has only one.")
+    if asked.workflow_state is not None:
+        access.require_operator("workflow_state")
+    states = [asked.state.value] if asked.state else None
+    return Query(states, asked.workflow_state, labels=labels or None, newest_first=asked.newest_first)
+
+
+def _summary(access: Access, info: ConversationInfo) -> outputs.Summary:
+    summary: outputs.Summary = {
+        "id": access.public_id(info.id) or "",
+        "updated": info.updated,
+        "state": info.state,
+        "labels": access.labels(info.labels),
+    }
+    if access.is_operator:
+        summary |= {
+            "seq": info.seq,
+            "workflow_state": info.workflow_state,
+            "deadline": info.deadline,
+            "parent": info.parent,
+            "agent": info.agent,
+        }
+    return summary
 
 
 def _withheld(conversation: Conversation) -> list[str]:
@@ -133,18 +205,15 @@ def _if_it_fits(workflow: Workflow | None, conversation: Conversation) -> Workfl
     return workflow if visit is None or workflow.find(visit.state) else None
 
 
-def _legal_moves(position: Position) -> list[dict[str, Any]]:
-    return [
-        {
-            "trigger": move.trigger,
-            "target": move.target_name,
-            "by": taker,
-            "description": move.description,
-            "payload": move.payload and _schema(move.payload),
-        }
-        for taker in ("app", "model")
-        for move in position.legal(taker)
-    ]
+def _legal_moves(access: Access, position: Position) -> list[outputs.Move]:
+    moves: list[outputs.Move] = []
+    for taker in ("app", "model") if access.is_operator else ("app",):
+        for move in position.legal(taker):
+            payload = _schema(move.payload) if move.payload else None
+            moves.append({"trigger": move.trigger, "by": taker, "description": move.description, "payload": payload})
+            if access.is_operator:
+                moves[-1]["target"] = move.target_name
+    return moves
 
 
 @lru_cache(256)

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
 
-from pydantic import Field
 from pydantic_core import from_json, to_json
 from sse_starlette import EventSourceResponse
 from starlette.requests import Request
@@ -17,7 +16,8 @@ from agent_fsm.core.messages import well_formed
 from agent_fsm.log import log
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.subscriptions import Subscription
-from agent_fsm.server import wire
+from agent_fsm.server import inputs, wire
+from agent_fsm.server.routes import route
 from agent_fsm.stores import codec
 from agent_fsm.stores.base import Store
 from agent_fsm.stores.reading import follow
@@ -28,16 +28,14 @@ KEEP_ALIVE_SECONDS = 15
 _LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
-class _Start(wire.Input):
-    after: int = Field(0, ge=0, lt=2**53)
-
-
 class Streams:
     def __init__(self, store: Store, host: AgentHost[Any] | None) -> None:
         self._store, self._host = store, host
 
-    async def events(self, request: Request) -> Response:
-        id, after = wire.conversation_id(request), wire.query(request, _Start).after
+    @route("GET", "/conversations/{id}/events", "operator", {200: ["text/event-stream"]})
+    async def events(self, request: Request, query: inputs.Resumption) -> Response:
+        """The journal, and then each event as it happens, as server-sent events. It does not end."""
+        id, after = wire.conversation_id(request), query.after
         if last := request.headers.get("last-event-id"):  # A browser that reconnects sends both, and this is newer.
             if not (last.isdecimal() and len(last) < 16):
                 raise InputError("Last-Event-ID must be the sequence number of an event.")
@@ -78,7 +76,13 @@ async def _frame(event: ev.Event) -> bytes:
             stored = from_json(data)
             stored["usage"]["cost"] = cost
             data = to_json(stored)
-    if not data.isascii():  # These end no line in an event stream, but they do in Python's HTTP clients.
-        for raw, escaped in _LINE_BREAKS.items():
-            data = data.replace(raw, escaped)
+    data = one_line(data)
     return b"id: %d\ndata: %s\n\n" % (event.seq, data) if event.seq else b"data: %s\n\n" % data
+
+
+def one_line(json: bytes) -> bytes:
+    """Escape the characters that end no line in an event stream, but do in Python's HTTP clients."""
+    if not json.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            json = json.replace(raw, escaped)
+    return json

@@ -1,8 +1,9 @@
 """From requests to checked values, and from replies and errors to JSON."""
 
 import codecs
+import logging
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar, cast, get_origin
 from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -12,14 +13,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agent_fsm.agents.reply import Reply
 from agent_fsm.core import errors
 from agent_fsm.core.errors import AgentError, Failure, InputError
 from agent_fsm.core.events import Status
 from agent_fsm.core.messages import Usage
 from agent_fsm.core.workflow.data import describe
+from agent_fsm.log import log
 from agent_fsm.runtime.inputs import check_id
+from agent_fsm.server import outputs
+from agent_fsm.server.access import SCOPE_KEY, Access
 from agent_fsm.turn.budgets import cost_of
+
+MAX_BODY_BYTES = 8 * 2**20
+NO_NUL = r"^[^\x00]*$"
 
 _STATUSES: dict[type, int] = {
     errors.InputError: 400,
@@ -37,8 +43,7 @@ _STATUSES: dict[type, int] = {
     errors.MachineClosedError: 503,
     errors.StoreError: 503,
 }
-_COUNTS = [name for name in (*Usage.__slots__, "total_tokens") if name not in ("reported_cost", "bill")]
-_LEFT_OUT = {"tool_results": {"__all__": {"files": {"__all__": {"data", "urls_before"}}}}}
+_COUNTS = [name for name in outputs.Usage.__annotations__ if name != "cost"]
 
 
 class Input(BaseModel):
@@ -47,7 +52,7 @@ class Input(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-In = TypeVar("In", bound=Input)
+In = TypeVar("In", bound=BaseModel)
 
 
 class KeepSlashesEncoded:
@@ -83,8 +88,13 @@ def conversation_id(request: Request) -> str:
 
 
 def query(request: Request, shape: type[In]) -> In:
+    given: dict[str, object] = {}
+    for name in request.query_params if request.scope["query_string"] else ():
+        values, field = request.query_params.getlist(name), shape.model_fields.get(name)
+        takes_many = field is not None and get_origin(field.annotation) is list
+        given[name] = values if takes_many or len(values) > 1 else values[0]
     try:
-        return shape.model_validate(dict(request.query_params))
+        return shape.model_validate(given)
     except ValidationError as error:
         raise InputError(f"The query string is not valid. {describe(error)}") from None
 
@@ -112,36 +122,32 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
 
 
-async def usage_json(usage: Usage) -> dict[str, float | None]:
-    return {name: getattr(usage, name) for name in _COUNTS} | {"cost": await cost_of(usage)}
+async def usage_json(usage: Usage) -> outputs.Usage:
+    return cast(outputs.Usage, {name: getattr(usage, name) for name in _COUNTS} | {"cost": await cost_of(usage)})
 
 
-async def reply_response(reply: Reply[Any]) -> Response:
-    names = "status", "text", "output", "message_id", "workflow_state", "pending_approvals", "tool_results", "reasoning"
-    content = {name: getattr(reply, name) for name in (*names, "citations", "workflow_path")} | {
-        "usage": await usage_json(reply.usage)
-    }
-    return Response(to_json(content, inf_nan_mode="null", exclude=_LEFT_OUT), media_type="application/json")
-
-
-def error_response(error: Exception, **more: object) -> Response:
+def error_response(error: Exception) -> Response:
+    """For an error that is not the library's. Only an HTTPException has words that are meant for the client."""
     if isinstance(error, HTTPException):
-        return json_response({"error": Failure("HTTPError", error.detail)}, error.status_code, error.headers)
-    if not isinstance(error, AgentError):
-        return json_response({"error": Failure("ServerError", "The server broke. Its log says how.")}, 500)
+        return json_response({"error": Failure("HTTPError", str(error.detail))}, error.status_code, error.headers)
+    return json_response({"error": Failure("ServerError", "The server broke. Its log says how.")}, 500)
+
+
+async def failure_response(error: AgentError, access: Access, message_id: str | None = None) -> Response:
+    """An error and, if it ended a turn, how that ended and what it used."""
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
+    content: outputs.ErrorBody = {"error": access.failure(error)}
+    if message_id := message_id or error.message_id:
+        content["message_id"] = message_id
     if error.message_id is not None:
         cancelled = isinstance(error, errors.TurnCancelledError)
-        more["status"] = Status.CANCELLED if cancelled else Status.FAILED
+        content["status"] = Status.CANCELLED if cancelled else Status.FAILED
         status = status if cancelled or status == 502 else 500
-    return json_response({**more, "error": Failure.of(error)}, status, {"retry-after": "1"} if status == 429 else None)
-
-
-async def failure_response(error: Exception, **more: object) -> Response:
-    """An error and, if it ended a turn, what the turn used."""
-    if isinstance(error, AgentError) and error.message_id is not None:
-        more["usage"] = await usage_json(error.turn_usage)
-    return error_response(error, **more)
+        if access.is_operator:
+            content["usage"] = await usage_json(error.turn_usage)
+    elif not access.is_operator and (status >= 500 or content["error"].kind == AgentError.__name__):
+        log(logging.ERROR, "request_failed", error=str(error))  # Neither the user nor the journal is told.
+    return json_response(content, status, {"retry-after": "1"} if status == 429 else None)
 
 
 async def on_error(request: Request, error: Exception) -> Response:
@@ -151,4 +157,6 @@ async def on_error(request: Request, error: Exception) -> Response:
         error.detail = f"{request.scope['path']} takes {(error.headers or {}).get('Allow')}, not {request.method}."
     elif isinstance(error, HTTPException) and error.detail == "Not Found":
         error.detail = f"There is no route {request.method} {request.scope['path']}. Write a slash in an id as %2F."
-    return await failure_response(error)
+    if isinstance(error, AgentError) and SCOPE_KEY in request.scope:  # Otherwise `identify` raised it.
+        return await failure_response(error, Access.of(request))
+    return error_response(error)

@@ -22,11 +22,12 @@ async def stack():
 def serve(stack):
     """Serve an agent on loopback, and give a client for it, with the host at `.host`."""
 
-    async def serve(agent, *, token=None, max_body_bytes=2**20, **settings):
+    async def serve(agent, *, token=None, max_body_bytes=2**20, identify=None, origins=(), **settings):
         host = AgentHost(agent, **settings)
         stack.push_async_callback(host.aclose, grace=0)
-        client = await stack.enter_async_context(serving(create_app(host, token=token, max_body_bytes=max_body_bytes)))
-        client.host = host
+        app = create_app(host, token=token, max_body_bytes=max_body_bytes, identify=identify, origins=origins)
+        client = await stack.enter_async_context(serving(app))
+        client.host, client.app = host, app
         return client
 
     return serve

@@ -210,7 +210,7 @@ async def test_a_bad_address_is_refused_with_its_cause(serve):
     refused(await say(client, "a%00", "hi"), 400, "NUL")
     refused(await say(client, "a%ff", "hi"), 400, "UTF-8")
     refused(await say(client, "a/b", "hi"), 404, "%2F")
-    refused(await client.get("/conversations/a/messages"), 405, "takes POST, not GET")
+    refused(await client.get("/conversations/a/cancel"), 405, "takes POST, not GET")
 
 
 async def test_the_body_limit_holds_with_or_without_a_length(serve):
