@@ -136,27 +136,38 @@ class Access:
         id = stored.removeprefix(self.user.prefix)
         return None if id == stored or "/" in id else unquote(id)
 
-    async def find(self, store: Store, id: str) -> ConversationInfo:
+    def reaches(self, host: AgentHost[Any] | None, info: ConversationInfo) -> bool:
+        """A user needs its id to be theirs, no other owner to be named, and its agent to be the host's.
+
+        Only its own agent can tell which of a conversation's messages are the workflow's.
+        """
+        if self.user is None:
+            return True
+        is_owner = info.labels.get(OWNER, self.user.id) == self.user.id
+        is_ours = host is not None and (info.agent is None or info.agent in host.agent.names)
+        return is_owner and is_ours and self.public_id(info.id) is not None
+
+    async def find(self, store: Store, host: AgentHost[Any] | None, id: str) -> ConversationInfo:
         """The caller's conversation, from the store's index alone."""
         for info in await store.list(Query(id=self.stored_id(id)), limit=1):
-            if self._owns(info.labels):
+            if self.reaches(host, info):
                 return info
         raise _unknown(id)
 
     async def open(self, host: AgentHost[Any], id: str, *, create: bool = False) -> ChatAgentStateMachine[Any]:
         """The caller's conversation. It must exist unless `create`, which gives a new one its owner."""
         if not create:
-            await self.find(host.store, id)
+            await self.find(host.store, host, id)
         machine = await host.open(self.stored_id(id))
-        if self.user and create and OWNER not in machine.labels:
-            await machine.label(**{OWNER: self.user.id})
-        if self.user and not self._owns(machine.labels):
+        if self.user is None:
+            return machine
+        assigned = machine._conversation.agent
+        name = assigned.name if assigned else None
+        if not self.reaches(host, ConversationInfo(machine.id, agent=name, labels=machine.labels)):
             raise _unknown(id)
+        if create and OWNER not in machine.labels:
+            await machine.label(**{OWNER: self.user.id})
         return machine
-
-    def _owns(self, labels: Mapping[str, str]) -> bool:
-        """The application takes a conversation away from its user by naming another owner."""
-        return self.user is None or labels.get(OWNER, self.user.id) == self.user.id
 
     def failure(self, error: AgentError | Failure) -> Failure:
         """An error in words that the caller may read."""

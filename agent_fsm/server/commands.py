@@ -47,13 +47,13 @@ class Commands:
         if body.files:
             options["files"] = [as_content(file.url, file.name) for file in body.files]
         machine = await self._open(request, create=True)
-        return await self._answer(request, machine.submit(body.text, **options), body.wait and query.wait, id)
+        return await _answer(request, machine, machine.submit(body.text, **options), body.wait and query.wait, id)
 
     @route("POST", "/conversations/{id}/regenerate", "user", _REPLY)
     async def regenerate(self, request: Request, body: inputs.Sending, query: inputs.Waiting) -> Response:
         """Repeat the last model call, or go on with a turn that failed."""
         id, machine = Access.of(request).message_id(body.message_id), await self._open(request)
-        return await self._answer(request, machine.submit_regeneration(message_id=id), body.wait and query.wait, id)
+        return await _answer(request, machine, machine.submit_regeneration(message_id=id), body.wait and query.wait, id)
 
     @route("POST", "/conversations/{id}/rewind", "user", {204: None})
     async def rewind(self, request: Request, body: inputs.Rewind) -> Response:
@@ -74,21 +74,23 @@ class Commands:
     @route("POST", "/conversations/{id}/approve", "approve", _REPLY)
     async def approve(self, request: Request, body: inputs.Approve, query: inputs.Waiting) -> Response:
         """Let a tool call run."""
-        decision = (await self._open(request)).submit_decision(body.id, True, arguments=body.arguments)
-        return await self._answer(request, decision, body.wait and query.wait)
+        machine = await self._open(request)
+        decision = machine.submit_decision(body.id, True, arguments=body.arguments)
+        return await _answer(request, machine, decision, body.wait and query.wait)
 
     @route("POST", "/conversations/{id}/deny", "approve", _REPLY)
     async def deny(self, request: Request, body: inputs.Deny, query: inputs.Waiting) -> Response:
         """Refuse a tool call."""
-        decision = (await self._open(request)).submit_decision(body.id, False, reason=body.reason)
-        return await self._answer(request, decision, body.wait and query.wait)
+        machine = await self._open(request)
+        decision = machine.submit_decision(body.id, False, reason=body.reason)
+        return await _answer(request, machine, decision, body.wait and query.wait)
 
     @route("POST", "/conversations/{id}/fire", "fire", _REPLY)
     async def fire(self, request: Request, body: inputs.Fire, query: inputs.Waiting) -> Response:
         """Take one of the application's transitions."""
         id, machine = Access.of(request).message_id(body.message_id), await self._open(request, create=True)
         move = machine.submit_move(body.trigger, body.payload, message_id=id)
-        return await self._answer(request, move, body.wait and query.wait, id)
+        return await _answer(request, machine, move, body.wait and query.wait, id)
 
     @route("POST", "/conversations/{id}/start", "fire", _REPLY)
     async def start(self, request: Request, body: inputs.Start, query: inputs.Waiting) -> Response:
@@ -97,7 +99,7 @@ class Commands:
             Access.of(request).require("force")
         id, machine = Access.of(request).message_id(body.message_id), await self._open(request, create=True)
         run = machine.submit_start(redo=body.redo, message_id=id)
-        return await self._answer(request, run, body.wait and query.wait, id)
+        return await _answer(request, machine, run, body.wait and query.wait, id)
 
     @route("PATCH", "/conversations/{id}/labels", "user", {200: outputs.Labels})
     async def label(self, request: Request, body: inputs.LabelChanges) -> Response:
@@ -111,7 +113,7 @@ class Commands:
     @route("DELETE", "/conversations/{id}", "user", {204: None})
     async def delete(self, request: Request) -> Response:
         """Erase a conversation for good, with its children."""
-        stored = await Access.of(request).find(self._host.store, wire.conversation_id(request))
+        stored = await Access.of(request).find(self._host.store, self._host, wire.conversation_id(request))
         await see_through(self._host.archive.delete(stored.id))
         return Response(status_code=204)
 
@@ -125,20 +127,25 @@ class Commands:
     async def _open(self, request: Request, *, create: bool = False) -> ChatAgentStateMachine[Any]:
         return await Access.of(request).open(self._host, wire.conversation_id(request), create=create)
 
-    async def _answer(
-        self, request: Request, submit: Coroutine[Any, Any, Ticket[Any]], wait: bool, message_id: str | None = None
-    ) -> Response:
-        access = Access.of(request)
-        try:
-            ticket = await see_through(submit)
-        except StoreError as error:  # It may have been stored, so the client needs its id to send it again.
-            return await wire.failure_response(error, access, message_id)
-        if not wait:
-            return wire.json_response(outputs.Accepted(status="accepted", message_id=ticket.message_id), 202)
-        try:
-            return wire.json_response(await shown.reply_json(access, self._host.agent, await ticket))
-        except AgentError as error:
-            return await wire.failure_response(error, access, ticket.message_id)
+
+async def _answer(
+    request: Request,
+    machine: ChatAgentStateMachine[Any],
+    submit: Coroutine[Any, Any, Ticket[Any]],
+    wait: bool,
+    message_id: str | None = None,
+) -> Response:
+    access = Access.of(request)
+    try:
+        ticket = await see_through(submit)
+    except StoreError as error:  # It may have been stored, so the client needs its id to send it again.
+        return await wire.failure_response(error, access, message_id)
+    if not wait:
+        return wire.json_response(outputs.Accepted(status="accepted", message_id=ticket.message_id), 202)
+    try:
+        return wire.json_response(await shown.reply_json(access, machine, await ticket))
+    except AgentError as error:
+        return await wire.failure_response(error, access, ticket.message_id)
 
 
 async def see_through(work: Coroutine[Any, Any, T]) -> T:

@@ -17,6 +17,11 @@ MAX_PAGE = 1000
 _KEY = f"[A-Za-z0-9_.:/-]{{1,{MAX_KEY_CHARS}}}"
 
 
+def _whole(number: object) -> object:
+    """To JSON, 7.0 is an integer."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
 def _only_url(image: str) -> str:
     """The library would take anything else for the path of a file on the server."""
     if not image.startswith(("http://", "https://", "data:")):
@@ -120,7 +125,7 @@ class Rewind(Input):
 
 class Fork(Input):
     id: _ConversationId | None = None
-    at: int | None = Field(None, ge=1, description="The last event to copy.")
+    at: Annotated[int, Field(ge=1), BeforeValidator(_whole)] | None = Field(None, description="The last event to copy.")
 
 
 class LabelChanges(Input):

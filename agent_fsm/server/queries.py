@@ -56,7 +56,7 @@ class Queries:
         # Not even a cursor may name it.
         while after is not None and len(found) <= query.limit:
             infos, after = await archive.page(wanted, after=after, limit=min(query.limit + 1, inputs.MAX_PAGE))
-            found += [info for info in infos if access.public_id(info.id) is not None]
+            found += [info for info in infos if access.reaches(self._host, info)]
         page = found[: query.limit]
         cursor = wanted.cursor(page[-1]) if len(found) > len(page) else None
         return wire.json_response(outputs.Page(conversations=[_summary(access, info) for info in page], next=cursor))
@@ -79,7 +79,7 @@ class Queries:
     async def labels(self, request: Request) -> Response:
         """A conversation's labels."""
         access = Access.of(request)
-        info = await access.find(self._store, wire.conversation_id(request))
+        info = await access.find(self._store, self._host, wire.conversation_id(request))
         return wire.json_response(outputs.Labels(labels=access.labels(info.labels)))
 
     @route("GET", "/conversations/{id}/attachments/{hash}", "user", {200: MEDIA_TYPES})
@@ -120,7 +120,9 @@ class Queries:
 
     async def _replay(self, request: Request) -> Replay:
         access, id = Access.of(request), wire.conversation_id(request)
-        return await self._replays.get(id if access.is_operator else (await access.find(self._store, id)).id)
+        if not access.is_operator:
+            await access.find(self._store, self._host, id)
+        return await self._replays.get(access.stored_id(id))
 
     async def _look(self, request: Request, at: int | None) -> tuple[outputs.State, dict[str, Standing]]:
         access = Access.of(request)

@@ -11,6 +11,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.events import Approval
 from agent_fsm.core.exchanges import Exchange, exchanges
 from agent_fsm.core.messages import AssistantMessage, Message, ToolResult
+from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.server import outputs, wire
 from agent_fsm.server.access import Access
 
@@ -23,9 +24,7 @@ def visible_exchanges(access: Access, agent: Agent[Any] | None, conversation: Co
         return
     notes = _working_notes(agent, conversation)
     for exchange in exchanges(conversation):
-        outcome = conversation.outcomes.get(exchange.reply_id or "")
-        final = {outcome.answers[-1].text} if outcome and outcome.answers and not outcome.error else set()
-        messages = _dialogue(exchange.messages, agent, notes - final)
+        messages = _dialogue(exchange.messages, agent, notes - _said_last(agent, conversation, exchange.reply_id))
         if messages or exchange.kind != "workflow" or exchange.status == "paused":
             yield replace(exchange, messages=messages)
 
@@ -49,10 +48,9 @@ def exchange_json(access: Access, exchange: Exchange) -> outputs.Exchange:
     return shown
 
 
-async def reply_json(access: Access, agent: Agent[Any], reply: Reply[Any]) -> outputs.Reply:
+async def reply_json(access: Access, machine: ChatAgentStateMachine[Any], reply: Reply[Any]) -> outputs.Reply:
     if not access.is_operator:
-        notes = {each.text for each in reply.messages if _is_answer(each) and each.text not in reply.text}
-        reply = replace(reply, messages=_dialogue(reply.messages, agent, notes))
+        reply = _users_reply(machine.agent, machine._conversation, reply)
     shown: outputs.Reply = {
         "status": reply.status,
         "text": reply.text,
@@ -70,12 +68,28 @@ async def reply_json(access: Access, agent: Agent[Any], reply: Reply[Any]) -> ou
     return shown
 
 
-def _is_answer(message: Message) -> bool:
-    return message.role == "assistant" and message.is_answer
+def _users_reply(agent: Agent[Any], conversation: Conversation, reply: Reply[Any]) -> Reply[Any]:
+    notes = _working_notes(agent, conversation) - _said_last(agent, conversation, reply.message_id)
+    outcome = conversation.outcomes.get(reply.message_id)
+    if outcome and outcome.answers and (data := outcome.answers[-1].text) in notes:
+        reply = replace(reply, text=reply.text.removesuffix(data).rstrip(), output=None)
+    return replace(reply, messages=_dialogue(reply.messages, agent, notes))
+
+
+def _said_last(agent: Agent[Any], conversation: Conversation, message_id: str | None) -> set[str]:
+    """The answer that ended a turn, unless it was a form that a state filled in for the workflow's data."""
+    outcome = conversation.outcomes.get(message_id or "")
+    if outcome is None or outcome.error or not outcome.answers:
+        return set()
+    last = outcome.answers[-1]
+    is_data = agent.roles.output_type(last.state) and any(each.into for each in agent.roles.in_state(last.state).path)
+    return set() if is_data else {last.text}
 
 
 def _working_notes(agent: Agent[Any], conversation: Conversation) -> set[str]:
     """The answers that a reply leaves out unless they end its turn. They may be the workflow's data."""
+    if agent.workflow is None:
+        return set()
     answers = [answer for outcome in conversation.outcomes.values() for answer in outcome.answers]
     answers += conversation.turn.answers if conversation.turn else ()
     return {each.text for each in answers if each.prompted or agent.roles.output_type(each.state)}

@@ -66,7 +66,7 @@ class KeepSlashesEncoded:
             root, parts = scope.get("root_path", ""), raw.decode("latin-1").split("/")
             # Our routes have at most four parts. Any before those are a prefix, which may have been rewritten.
             for tail in ("/".join(["", *parts[-count:]]) for count in (2, 3, 4)):
-                if tail.startswith("/conversations/") and unquote(tail) == route_path(scope):
+                if not tail.startswith("/static/") and unquote(tail) == route_path(scope):
                     scope = {**scope, "path": root + tail, "path_is_encoded": True}
                     break
         await self._app(scope, receive, send)

@@ -90,7 +90,10 @@ async def test_a_decision_can_return_once_it_is_stored(serve, command):
 
 
 async def test_a_move_can_return_once_it_is_stored_and_a_cancel_can_name_its_message(serve):
-    workflow = Workflow([State("A"), State("B", prompt="Go.", final=True)], [Transition("go", "A", "B", by="app")])
+    workflow = Workflow(
+        [State("A"), State("B", prompt="Go.")],
+        [Transition("go", "A", "B", by="app"), Transition("back", "B", "A", by="app")],
+    )
     client = await serve(agent_for([gate := Gate(), "Gone."], workflow=workflow))
     refused(await post(client, "fire", trigger="stay", wait=False), 409, "stay")
     assert (await client.post("/conversations/a/fire?wait=false", json={"trigger": "go", "message_id": "f"})).is_success
@@ -109,7 +112,9 @@ async def test_start_redoes_an_action_that_was_cut_off_only_if_asked(serve):
         await gate()
         return "Paid."
 
-    workflow = Workflow([State("Pay", run=pay), State("Done", final=True)], [Transition("paid", "Pay", "Done")])
+    workflow = Workflow(
+        [State("Pay", run=pay), State("Done", final=True)], [Transition("paid", "Pay", "Done", by="auto")]
+    )
     client = await serve(agent_for(workflow=workflow))
     assert (await post(client, "start", wait=False)).status_code == 202
     await gate.reached.wait()

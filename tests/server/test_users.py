@@ -139,6 +139,16 @@ async def test_a_user_reaches_no_child_not_even_their_own(serve, sign_in):
     assert [each["id"] for each in (await ada.get("/conversations")).json()["conversations"]] == ["a"]
 
 
+async def test_a_user_reaches_no_conversation_of_another_agent_in_the_store(serve):
+    """This server does not know which of that agent's messages are its workflow's."""
+    first = await serve(agent_for(echo, name="first"), identify=lambda request: "ada")
+    second = await serve(agent_for(name="second"), identify=lambda request: "ada", store=first.host.store)
+    await say(first, "a", "hi")
+    assert (await second.get("/conversations")).json()["conversations"] == []
+    for attempt in (second.get("/conversations/a/messages"), second.delete("/conversations/a"), say(second, "a", "hi")):
+        refused(await attempt, 404, "no such conversation")
+
+
 async def test_a_user_has_only_the_labels_that_the_application_allows(serve, sign_in):
     server = await serve(agent_for(echo), identify=identify)
     ada = await sign_in(server, "ada")
@@ -215,7 +225,7 @@ async def test_a_user_gets_the_dialogue_and_nothing_that_lies_behind_it(serve, s
     @tool
     async def look(broken: bool):
         if broken:
-            raise OSError("SECRET host")
+            raise errors.ToolError("SECRET host")
         return ["SECRET result", File(b"SECRET file", "a.txt")]
 
     hooks = Hooks(
@@ -232,7 +242,7 @@ async def test_a_user_gets_the_dialogue_and_nothing_that_lies_behind_it(serve, s
         ],
         [
             Transition("sort", "Intake", "Sort", by="model", payload=Triage),
-            Transition("talk", "Sort", "Talk"),
+            Transition("talk", "Sort", "Talk", by="auto"),
             Transition("end", "Talk", "Done", by="app"),
         ],
         data=Case,
@@ -261,6 +271,15 @@ async def test_a_user_gets_the_dialogue_and_nothing_that_lies_behind_it(serve, s
     whole = (await server.get(f"/conversations/{User('ada').conversation_id('a')}/messages")).text
     for secret in ("payload", "prompt", "data", "host", "blocked", "rule", "address", "rude"):
         assert f"SECRET {secret}" in whole
+
+
+async def test_a_form_that_a_state_fills_in_is_no_answer_to_the_user(serve):
+    states = [State("Sort", output_type=Triage, into="triage"), State("Done", final=True)]
+    workflow = Workflow(states, [Transition("end", "Sort", "Done", by="app")], data=Case)
+    ada = await serve(agent_for('{"risk": "SECRET"}', workflow=workflow), identify=lambda request: "ada")
+    reply = (await say(ada, "a", "hi")).json()
+    assert (reply["status"], reply["text"], reply["output"]) == ("answered", "", None)
+    assert "SECRET" not in (await ada.get("/conversations/a/messages")).text
 
 
 async def test_a_user_gets_an_attachment_only_while_its_message_is_theirs_to_see(serve):
