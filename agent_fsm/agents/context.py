@@ -39,6 +39,8 @@ class Scope:
     """With `call_id`, what the idempotency key is made from."""
     call_id: str
     progress: Callable[[str, str], None]
+    on_key: Callable[[], None] | None = None
+    """Called when the idempotency key is first read."""
     draft: Draft | None = None
     """The call's copy of the workflow's data, made when it first asks."""
 
@@ -94,6 +96,9 @@ class Context(Generic[Deps, Data]):
         """A UUID that is the same whenever this call or action runs again, and differs for any other."""
         from uuid import NAMESPACE_OID, uuid5
 
+        on_key, self._scope.on_key = self._scope.on_key, None
+        if on_key:
+            on_key()
         origin = self._scope.origin
         name = f"{origin.message_id} {origin.seq} {origin.time} {self._scope.call_id}"
         return str(uuid5(NAMESPACE_OID, name))

@@ -165,6 +165,11 @@ class Conversation(ConversationState):
         if event.usage:
             self._spend(event.usage, getattr(event, "estimated_tokens", None))
 
+    def _key_used(self, event: ev.KeyUsed) -> None:
+        self._note_side_effect(
+            f"'{event.name}' was run, which is idempotent only under the same key"
+        )
+
     def _tool_finished(self, event: ev.ToolFinished) -> None:
         assert self.turn, "no turn is running"
         call = self.turn.calls[event.result.call_id]
@@ -338,6 +343,7 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.DeadlineSet: Conversation._deadline_set,
     ev.BranchesStarted: Conversation._branches_started,
     ev.BranchFinished: Conversation._branch_finished,
+    ev.KeyUsed: Conversation._key_used,
     ev.AgentAssigned: Conversation._nothing_more,
     ev.ToolFinishedLate: Conversation._nothing_more,
     ev.SummaryFailed: Conversation._turn_event_with_usage,

@@ -19,6 +19,7 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.messages import AssistantMessage, well_formed
 from agent_fsm.core.workflow.data import Draft
+from agent_fsm.core.workflow.parts import is_idempotent
 from agent_fsm.core.workflow.position import Position
 from agent_fsm.turn import user_code
 from agent_fsm.turn.invocation import TimedOutError, invoke
@@ -31,6 +32,8 @@ async def run_action(run: Run, step: steps.RunAction) -> None:
     action = visit and visit.action(step.kind, step.parent)
     assert action and workflow, "actions run only in a workflow, once they have started"
     scope = run.scope(origin=step.repeats or action.start)
+    if is_idempotent(step.function):
+        run.watch_key(scope, f"{step.kind} of {step.state}")
     try:
         value = await _invoke(run, step, scope)
         changes = scope.changes(run.conversation)

@@ -85,6 +85,8 @@ async def _run_call(run: Run, item: Cleared) -> list[ev.ApprovalRequested]:
     await run.begin(lambda _: [start])
 
     finish = _Finish(run.scope(call.id))
+    if idempotent:
+        run.watch_key(finish.scope, call.name)
     try:
         await tracing.tracer.tool(run, call, _call_and_check(run, item, finish))
     finally:

@@ -18,7 +18,7 @@ from agent_fsm.agents.prices import Prices
 from agent_fsm.agents.roles import Toolset
 from agent_fsm.core.batch import Batch, Decide
 from agent_fsm.core.errors import AgentError, LimitError, TurnCancelledError
-from agent_fsm.core.events import ChildProgressed, Event, ProgressDelta
+from agent_fsm.core.events import ChildProgressed, Event, KeyUsed, ProgressDelta
 from agent_fsm.core.messages import well_formed
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.view import clip
@@ -246,6 +246,10 @@ class Run:
             call_id=call_id,
             progress=self._progress,
         )
+
+    def watch_key(self, scope: Scope, name: str) -> None:
+        """Record it if an idempotent tool or action relies on its key, which an edit would change."""
+        scope.on_key = partial(self.record, KeyUsed(name, message_id=self.turn.id))
 
     def _progress(self, call_id: str, text: str) -> None:
         """Any thread may call this. What is said after the call or the turn has ended is dropped."""

@@ -116,6 +116,23 @@ async def test_a_tool_that_was_cut_off_may_have_run(idempotent):
     assert bool(machine.history) != idempotent
 
 
+@pytest.mark.parametrize("ending", ["answered", "cancelled"])
+async def test_an_edit_does_not_repeat_a_refund_that_is_idempotent_only_by_its_key(ending):
+    gate, keys = Gate(), []
+
+    async def refund(context: Context):
+        keys.append(context.idempotency_key)
+        await gate()
+
+    machine = machine_for(call("refund"), "Done.", tools=[tool(refund, idempotent=True)])
+    await machine.submit("a", message_id="a")
+    await gate.reached.wait()
+    await machine.cancel() if ending == "cancelled" else gate.open()
+    await machine.wait_until_idle()
+    with pytest.raises(errors.RewindError, match="only under the same key"):
+        await machine.rewind("a")
+
+
 async def test_a_paused_conversation_is_edited_only_after_a_cancel():
     machine = machine_for(call("risky"), tools=[RISKY])
     await say(machine, "a")

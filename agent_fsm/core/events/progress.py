@@ -168,6 +168,13 @@ class UsageAdded(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class KeyUsed(Event):
+    """An idempotent tool or action read its key. So it is safe to resume, but not to ask for again."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
 class ToolFinishedLate(Event):
     """A thread returned after its call had been given up. The model does not see this."""
 

@@ -114,6 +114,7 @@ const ROWS = {
     const title = head(branchLink(e, session), e.status !== "answered" && tag("bad", e.status), facts(tokens(e.usage)));
     return ["tool", title, failure(e.error), e.output != null && code(typeof e.output === "string" ? e.output : json(e.output))];
   },
+  KeyUsed: (e) => ["note minor", h("div.head", h("code", e.name), "used its idempotency key")],
   ApprovalsWithdrawn: () => note("A child's deadline passed, so the calls are no longer waiting"),
   UsageAdded: (e) => note("Also used", facts(tokens(e.usage))),
   TimerSet: (e) => ["note minor", h("div.head", e.at ? `The timer is set for ${date(e.at)}` : "The timer is off")],
