@@ -1,15 +1,14 @@
-"""Giving each outcome to those who want it: the `turn_end` hooks, the callback, and then the sender."""
+"""Who waits for a conversation's outcomes in this process, and what they still wait for."""
 
 import asyncio
 import contextvars
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from agent_fsm.agents.agent import Agent
-from agent_fsm.agents.hooks import Cancel, Deny
 from agent_fsm.agents.overrides import LiveOptions
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core.conversation import Conversation
@@ -17,7 +16,6 @@ from agent_fsm.core.errors import AgentError, StoreError, UnknownConversationErr
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.log import log
 from agent_fsm.runtime.waiters import Waiters
-from agent_fsm.turn import user_code
 
 T = TypeVar("T")
 
@@ -86,7 +84,7 @@ class Delivery:
         return False
 
     def track(self, turn_id: str, task: asyncio.Task[None], when_done: Callable[[], None]) -> None:
-        """Hold back a turn's senders until the task that runs `deliver` is done."""
+        """Hold back a turn's senders until the task that calls its hooks and callback is done."""
         tasks = self._tasks
         tasks[turn_id] = task
 
@@ -98,22 +96,12 @@ class Delivery:
 
         task.add_done_callback(done)
 
-    async def deliver(
-        self, reply: Reply[Any], hooks: Sequence[Callable[..., object]], session: object
-    ) -> None:
-        """Call the hooks, and the callback if there is an answer. Their errors are only logged."""
+    async def wait_in_line(self) -> None:
+        """Return once the tasks that were tracked before the current one are done."""
         oldest = next(iter(self._tasks.values()))
         while oldest is not asyncio.current_task():
             await asyncio.wait([oldest])
             oldest = next(iter(self._tasks.values()))
-        callbacks = [self.callback] if self.callback and reply.text and not reply.error else []
-        for listener in [*hooks, *callbacks]:
-            try:
-                verdict = await user_code.call(session, listener, reply)
-                if verdict is not reply and isinstance(verdict, Cancel | Deny | Reply):
-                    raise TypeError("The turn has ended, so what this returned can't be applied.")
-            except Exception as error:
-                user_code.log_failure("A turn_end hook or the response callback", error)
 
     def cancel(self) -> None:
         for task in self._tasks.values():

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,13 @@ from typing_extensions import TypeVar
 from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.agents.reply import Reply
 from agent_fsm.clock import SYSTEM_CLOCK, Clock
-from agent_fsm.core.errors import AgentError, ConfigurationError, MachineClosedError, StoreError
+from agent_fsm.core.errors import (
+    AgentError,
+    ConfigurationError,
+    DeadlockError,
+    MachineClosedError,
+    StoreError,
+)
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.log import log
 from agent_fsm.runtime.admission import MayTake
@@ -46,6 +52,8 @@ class AgentHost(Generic[Output]):
     """Runs conversations side by side, each in order. Any number of hosts may share a store.
 
     Args:
+        on_reply: A function of `(conversation_id, reply)`. It gets each answer, failure and pause at
+            least once, in order for each conversation, and is called again until it returns.
         max_turns: Turns that may run at once. The rest wait, and conversations take turns fairly.
         max_idle: Idle conversations to keep in memory. Others are read from the store when needed.
         max_queue: Messages that may wait in one conversation.
@@ -58,6 +66,7 @@ class AgentHost(Generic[Output]):
         agent: Agent[Output],
         *,
         store: Store | None = None,
+        on_reply: Callable[[str, Reply[Output]], object] | None = None,
         max_turns: int = 1000,
         max_idle: int = 1000,
         max_queue: int = 1000,
@@ -80,6 +89,7 @@ class AgentHost(Generic[Output]):
             max_turns=max_turns,
             ownership=ownership,
             dispatcher=dispatcher,
+            on_reply=on_reply,
         )
         self._resources = self._registry.resources
         self._loop = self._registry.loop
@@ -147,18 +157,39 @@ class AgentHost(Generic[Output]):
 
     @on_host_loop
     async def recover(self) -> list[str]:
-        """Finish the work that dead processes left, and return those conversations' ids.
+        """Finish the turns and deliveries that dead processes left, and return those conversations' ids.
 
         With a dispatcher, this hands it every conversation that has work, and does not wait.
         """
         self._refuse_if_closing()
+        courier = self._registry.courier
+        owing = await courier.look() if courier else []
         ids = await self.unfinished()
         if dispatcher := self._resources.dispatcher:
             for id in ids:
                 await dispatcher.dispatch(id)
-            return ids
+            return sorted({*ids, *owing})
         recovered = await asyncio.gather(*map(self._recover, ids))
-        return [id for id, done in zip(ids, recovered, strict=True) if done]
+        ids = [id for id, done in zip(ids, recovered, strict=True) if done]
+        owing += await self._recover_response_callbacks()
+        if courier:
+            await courier.wait_for([*ids, *owing])
+        return sorted({*ids, *owing})
+
+    async def _recover_response_callbacks(self) -> list[str]:
+        """Only a machine that is open here can have a callback, so the store need not be asked."""
+        owing = [
+            session
+            for session in list(self._registry.sessions.values())
+            if session.delivery.callback
+            and any(session.conversation.ledger.owed_to("machine"))
+            and not session.is_caller
+        ]
+        for session in owing:
+            session.deliver_owed()
+        if tasks := [task for session in owing for task in session.delivery.tasks]:
+            await asyncio.wait(tasks)
+        return [each.id for each in owing if not any(each.conversation.ledger.owed_to("machine"))]
 
     async def unfinished(self, *, updated_before: float | None = None) -> list[str]:
         """The ids of this agent's conversations that have a turn to run, here or elsewhere."""
@@ -229,6 +260,8 @@ class AgentHost(Generic[Output]):
         await self._loop.run(partial(self._close, grace), start=False)
 
     async def _close(self, grace: float | None) -> None:
+        if self._registry.courier in user_code.waiters():
+            raise DeadlockError("aclose() was awaited inside on_reply, which it would wait for.")
         for session in list(self._registry.sessions.values()):
             session.refuse_if_caller("aclose()")
         try:

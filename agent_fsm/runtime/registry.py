@@ -15,6 +15,7 @@ from agent_fsm.log import log
 from agent_fsm.runtime import closing
 from agent_fsm.runtime.admission import Admission
 from agent_fsm.runtime.assignment import Fit
+from agent_fsm.runtime.courier import Courier, OnReply
 from agent_fsm.runtime.loop import HostLoop
 from agent_fsm.runtime.resources import Dispatcher, Phase, Resources
 from agent_fsm.runtime.session import Session
@@ -38,6 +39,7 @@ class Registry:
         max_turns: int | None = None,
         ownership: Ownership | None = None,
         dispatcher: Dispatcher | None = None,
+        on_reply: OnReply | None = None,
         private: bool = False,
     ) -> None:
         check_agent(agent)
@@ -47,7 +49,6 @@ class Registry:
         self.sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
         self.loop = HostLoop(self._reset, self._start)
         self._max_turns = max_turns
-        self._private = private
         self._unwatch: Callable[[], None] = lambda: None
         self.resources = Resources(
             agent=agent,
@@ -61,7 +62,11 @@ class Registry:
             timer=DeadlineTimer(store, clock, self.loop, self._fire_deadline),
             open_session=self.open,
             agent_names=agent.names,
+            is_private=private,
         )
+        self.courier = None if on_reply is None else Courier(on_reply, self.resources, self.is_ours)
+        if self.courier:
+            self.resources.courier = self.courier.wake
 
     def is_ours(self, info: ConversationInfo) -> bool:
         """Whether this host's agent runs the conversation by itself, as far as the index tells."""
@@ -98,12 +103,16 @@ class Registry:
         if resources.dispatcher:
             resources.timer.stop()
             await resources.dispatcher.connect()
-        if self._private:
+        if resources.is_private:
             for session in self.sessions.values():
                 session.watch_deadline()
         else:
             self._unwatch = await resources.store.watch(self._on_notice)
             self._on_notice(None)
+            for session in list(self.sessions.values()):
+                session.deliver_owed()
+        if self.courier:
+            self.loop.spawn_chore(self.courier.watch)
 
     def _reset(self) -> None:
         resources = self.resources
@@ -113,6 +122,8 @@ class Registry:
             resources.store, resources.clock, self.loop, self._fire_deadline
         )
         resources.admission = Admission(self._max_turns, self.loop)
+        if self.courier:
+            self.courier.reset()
         for session in list(self.sessions.values()):
             session.journal.reset()
             session.scheduler.reset()
@@ -136,11 +147,14 @@ class Registry:
         if notice.deadline is not None:
             resources.timer.expect(notice.deadline)
         session = self.sessions.get(notice.id)
+        is_news = session is None or session.journal.is_news(notice.seq)
+        if self.courier and is_news and not notice.delta:
+            self.courier.look_soon()
         if session is None:
             return
         if notice.delta:
             session.publisher.publish_relayed(notice.seq, notice.delta)
-        elif session.journal.is_news(notice.seq):
+        elif is_news:
             self._follow(session)
 
     def _follow(self, session: Session) -> None:
@@ -178,8 +192,12 @@ class Registry:
                 for session in parents:
                     closing.refuse_input(session)
                     group.start_soon(partial(closing.close, session, cancel=cancel))
+            if self.courier:
+                await self.courier.drain()
         finally:
             self.phase = Phase.CLOSED
+            if self.courier:
+                self.courier.stop()
             self._stop_watching()
             for session in list(self.sessions.values()):
                 session.stop(

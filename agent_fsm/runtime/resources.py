@@ -1,6 +1,6 @@
 """What the sessions of one host share."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from agent_fsm.agents.agent import Agent
 from agent_fsm.clock import Clock
 from agent_fsm.runtime.admission import Admission
+from agent_fsm.runtime.delivery import Sender
 from agent_fsm.runtime.loop import HostLoop
 from agent_fsm.runtime.subscriptions import Feed
 from agent_fsm.runtime.timer import DeadlineTimer
@@ -57,6 +58,10 @@ class Resources:
     open_session: Callable[[str], Awaitable[Any]]
     agent_names: set[str]
     """The names under which a conversation is this host's: its agent's, present and former."""
+    is_private: bool
+    """The store is a lone machine's. Nothing else writes to it, and nobody could recover from it."""
+    courier: Callable[[Any, Mapping[str, Sender]], None] | None = None
+    """With an `on_reply`, this has a session's debts delivered to it."""
     feed: Feed = field(default_factory=Feed)
     pinned: set[object] = field(default_factory=set)
     """Sessions that must stay in memory, as they hold something that the journal does not."""

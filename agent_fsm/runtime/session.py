@@ -25,9 +25,11 @@ from agent_fsm.core.errors import (
     StoreError,
     UnknownConversationError,
 )
+from agent_fsm.core.ledger import EMPTY_LEDGER
 from agent_fsm.core.lifecycle import IDLE_STATES, AgentState
 from agent_fsm.core.workflow import deadlines
-from agent_fsm.log import bind_ids, log
+from agent_fsm.log import log
+from agent_fsm.runtime import bookkeeping, outcomes
 from agent_fsm.runtime.assignment import Fit, fit, wrong_agent_error
 from agent_fsm.runtime.delivery import Delivery, Sender
 from agent_fsm.runtime.journal import Journal
@@ -49,7 +51,7 @@ class Session:
         self.clock = resources.clock
         self.phase = Phase.OPEN
         self.journal = Journal(
-            id, resources.store, resources.clock, self._record_agent, self._on_events
+            id, resources.store, resources.clock, self._before_write, self._on_events
         )
         self.conversation = self.journal.conversation
         self.publisher = Publisher(id, self.conversation, resources.feed)
@@ -217,17 +219,11 @@ class Session:
     def commit(self, build: Callable[[Batch], T]) -> Coroutine[Any, Any, T]:
         return self.delivery.retry_store(partial(self.journal.append, build, []))
 
-    def _record_agent(self, batch: Batch) -> None:
-        """Have a commit say which agent the conversation belongs to, if that changes with it."""
-        recorded, swapped = self.conversation.agent, self.swapped_agent is not None
-        name = self.resources.agent.name
-        if recorded and recorded.name == name and recorded.swapped == swapped:
-            return
-        if self.conversation.parent or type(batch.events[0]) is ev.ConversationLinked:
-            if recorded is None:
-                batch.assign(ev.Assignment(self.agent.name))
-        elif self.fit is Fit.OURS or (self.fit is Fit.NEEDS_SWAP and _takes_over(batch.events)):
-            batch.assign(ev.Assignment(name, swapped))
+    def _before_write(self, batch: Batch) -> None:
+        bookkeeping.record_agent(self, batch, swapped=self.swapped_agent is not None)
+        has_callback = self.resources.courier or self.delivery.callback
+        if has_callback or self.conversation.ledger is not EMPTY_LEDGER:
+            bookkeeping.record_debts(self, batch)
 
     def emit(self, delta: ev.Delta) -> None:
         self.publisher.publish_delta(delta)
@@ -315,35 +311,25 @@ class Session:
             self.caller.follow(conversation, events)
         for event in events:
             if type(event) is ev.TurnEnded:
-                self._on_outcome(event.message_id)
+                outcomes.hand_on(self, event)
+        if conversation.ledger.debts and any(type(event) is ev.DeliveryOwed for event in events):
+            self.deliver_owed()
         self.scheduler.update()
         if conversation.state is AgentState.AWAITING_APPROVAL:
             waiters.wake_all()
         waiters.wake(None)
 
-    def _on_outcome(self, message_id: str) -> None:
-        delivery, run = self.delivery, self.scheduler.run
-        turn_id = self.conversation.outcomes[message_id].turn
-        if run and not (run.turn.id == turn_id and run.turn.lease is run.lease):
-            run = None
-        known_sender = delivery.senders.pop(message_id, None)
-        sender = known_sender or Sender(contextvars.Context())
-        if run:
-            sender.error, sender.agent = run.error, run.agent
-        if sender.live:
-            self.update_pin()
-        # The host that ends a turn delivers it. A dispatcher's workers have no callbacks, so there
-        # each host delivers to its own.
-        if message_id == turn_id and (run or self.is_dispatched):
-            hooks = run.end_hooks() if run and self.fit is not Fit.NEEDS_SWAP else []
-            if hooks or delivery.callback:
-                context = sender.context.copy()
-                context.run(bind_ids, self.id, message_id)
-                work = delivery.deliver(self.reply(message_id, sender), hooks, self)
-                delivery.track(
-                    message_id, self.resources.loop.spawn(work, context), self.scheduler.update
-                )
-        delivery.waiters.wake(message_id)
+    def deliver_owed(self) -> None:
+        outcomes.deliver_owed(self)
+        if self.resources.courier:
+            self.resources.courier(self, {})
+
+    def set_callback(self, callback: Callable[[Reply[Any]], object] | None) -> None:
+        """Any thread may call this. The callback gets the answers that are owed to it."""
+        self.delivery.callback = callback
+        self.update_pin()
+        if self.conversation.ledger.debts and self.resources.loop.is_running:
+            self.call_soon(self.deliver_owed)
 
     def watch_deadline(self) -> None:
         if self.conversation.timer and self.conversation.parent is None:
@@ -390,8 +376,3 @@ class Session:
         self.publisher.close(self.clock.now())
         self.delivery.fail(fault)
         self.update_pin()
-
-
-def _takes_over(events: Sequence[ev.Event]) -> bool:
-    """A message that is accepted with no swapped agent gives the conversation back to the host's."""
-    return any(type(event) is ev.MessageAccepted for event in events)

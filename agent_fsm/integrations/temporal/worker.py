@@ -20,6 +20,7 @@ from agent_fsm.core.errors import AgentError, ConfigurationError
 from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
 from agent_fsm.log import log
+from agent_fsm.runtime.courier import OnReply
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.postgres import PostgresStore
 
@@ -32,8 +33,9 @@ class TemporalWorker:
 
     Args:
         temporal: The server's host:port, or a connected client.
+        on_reply: As for an `AgentHost`.
         max_turns: Turns that may run at once.
-        grace: Seconds that running turns get to finish on leaving. Another worker resumes those that don't.
+        grace: Seconds that running turns and deliveries get to finish on leaving. Another worker resumes the rest.
     """
 
     def __init__(
@@ -42,17 +44,19 @@ class TemporalWorker:
         *,
         store: PostgresStore,
         temporal: str | Client,
+        on_reply: OnReply | None = None,
         max_turns: int = 1000,
         grace: float = 25.0,
     ) -> None:
         self._dispatcher = TemporalDispatcher(agent, store, temporal)
-        self._host = AgentHost(agent, store=store, max_turns=max_turns, dispatcher=self._dispatcher)
+        self._host = AgentHost(agent, store=store, on_reply=on_reply, max_turns=max_turns, dispatcher=self._dispatcher)
         self._max_turns = max_turns
         self._grace = grace
+        self._stop_by = 0.0
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._host.aclose, grace=0)
+            stack.push_async_callback(self._close_host)
             await self._host.__aenter__()
             await self._dispatcher.start_sweeper(SWEEP_SECONDS)
             stack.callback(asyncio.create_task(self._keep_sweeper()).cancel)
@@ -61,7 +65,12 @@ class TemporalWorker:
         return self
 
     async def __aexit__(self, *exception: Any) -> None:
+        self._stop_by = time.monotonic() + self._grace
         await self._stack.__aexit__(*exception)
+
+    async def _close_host(self) -> None:
+        """Deliveries get what the turns have left of the grace."""
+        await self._host.aclose(grace=max(0, self._stop_by - time.monotonic()))
 
     async def _keep_sweeper(self) -> None:
         """A server that has lost its state has lost the sweeper too, which is what would find the rest."""
