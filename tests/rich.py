@@ -159,6 +159,19 @@ async def lose_a_child(host_for):
         await until(lambda: machine.current_state == "Ready")
 
 
+async def owe_a_reply(host_for, agent):
+    """In the conversation "left", a close interrupts a callback, and the next host's callback raises."""
+    gate, host = Gate(), host_for(agent)
+    (machine := await host.open("left")).set_response_callback(gate)
+    await machine.submit("Hello")
+    await gate.reached.wait()
+    await host.aclose(grace=0)
+    async with host_for(agent) as host:
+        (await host.open("left")).set_response_callback(lambda _: 1 / 0)
+        await host.recover()
+        await host.archive.drop_deliveries("left")
+
+
 async def play(host_for, effects):
     """Hold the conversation "rich" on hosts that `host_for(agent)` makes."""
     agent, reached, release = rich_agent(effects, first_time=True)
@@ -190,6 +203,7 @@ async def play(host_for, effects):
         await (leaving := await host.open("left")).process_message("approve", hooks=Hooks())
         await leaving.aclose()
         await host.cancel("left")
+    await owe_a_reply(host_for, agent)
     async with host_for(rich_agent(effects, renamed=True)[0]) as host:
         machine = await host.open("rich")
         await machine.fire("reopen")

@@ -151,6 +151,12 @@ def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
             return _branch_finished(event, limit)
         case ev.ApprovalsWithdrawn():
             return [("· a child's deadline passed, so the calls are no longer waiting", "yellow")]
+        case ev.DeliveryFailed():
+            return [("↻ the reply is still owed: ", "yellow"), one_line(event.error.message)]
+        case ev.DeliveryEnded(error=error) if error:
+            return [("✗ the reply's delivery was given up: ", "red"), one_line(error.message)]
+        case ev.DeliveriesDropped():
+            return [("· what was owed to callbacks was dropped", "yellow")]
         case ev.UsageAdded():
             return [(f"· also used {tokens(event.usage)}", "dim")]
         case ev.ContextTrimmed():

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from agent_fsm.core import events as ev
 from agent_fsm.core import patches
 from agent_fsm.core.errors import Failure, StoreError
+from agent_fsm.core.ledger import DELIVERY_EVENTS, EMPTY_LEDGER, Ledger
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Usage, UserMessage
 from agent_fsm.core.queue import Queue
@@ -69,6 +70,7 @@ class Conversation:
     """The model's latest answer in the workflow: the state, and the text."""
     released: dict[str | None, int] = field(default_factory=dict)
     """When each host last released its claims. None stands for every host."""
+    ledger: Ledger = EMPTY_LEDGER
 
     @classmethod
     def replay(cls, events: Iterable[ev.Event]) -> "Conversation":
@@ -261,6 +263,8 @@ class Conversation:
         end = len(self.transcript.messages)
         outcome = Outcome(event.status, event.error, end, end, self.workflow_path)
         self.outcomes[id] = outcome
+        if id in self.ledger.machine_wants:
+            self._ledger_event(event)
         if turn is None or (id != turn.id and id not in turn.joined):
             self._end_request(self.queue.take(id))
             return
@@ -296,6 +300,7 @@ class Conversation:
     def _copied(self, event: ev.JournalCopied) -> None:
         self.parent = event.parent
         self.released[None] = event.seq
+        self._ledger_event(event)
         if self.turn:
             self.turn.lease = None
         if self.visit and not event.resumed:
@@ -345,6 +350,9 @@ class Conversation:
         self.visit.fan_out = self.visit.fan_out.after(event)
         self._turn_event_with_usage(event)
 
+    def _ledger_event(self, event: ev.Event) -> None:
+        self.ledger = self.ledger.after(event)
+
     def _nothing_more(self, event: ev.Event) -> None:
         """The event is there for readers, or `apply` has done all that it needs."""
 
@@ -374,6 +382,7 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.DeadlineSet: Conversation._deadline_set,
     ev.BranchesStarted: Conversation._branches_started,
     ev.BranchFinished: Conversation._branch_finished,
+    **dict.fromkeys(DELIVERY_EVENTS, Conversation._ledger_event),
     ev.AgentAssigned: Conversation._nothing_more,
     ev.ToolFinishedLate: Conversation._nothing_more,
     ev.SummaryFailed: Conversation._turn_event_with_usage,

@@ -115,7 +115,7 @@ class Archive:
             await self._store.delete(member)
 
     async def prune(self, older_than: timedelta) -> int:
-        """Delete conversations that have been Ready, with no deadline, for this long. Return how many."""
+        """Delete conversations that have been Ready, with no deadline or debt, this long. Return how many."""
         if not isinstance(older_than, timedelta):
             raise InputError(f"prune takes an age, such as timedelta(days=90), not {older_than!r}.")
         query = Query(
@@ -124,7 +124,7 @@ class Archive:
         )
         count = 0
         async for info in self.scan(query):
-            if info.parent is None and info.deadline is None:
+            if info.parent is None and info.deadline is None and info.owed_by is None:
                 family = await self._family(info.id)
                 # Not if it has just had a message.
                 if await self._store.delete(info.id, seq=info.seq):
@@ -132,6 +132,12 @@ class Archive:
                     for member in family[1:]:
                         await self._store.delete(member)
         return count
+
+    async def drop_deliveries(self, id: str) -> None:
+        """Give up the replies that a conversation owes. It owes no more until a callback is used on it."""
+        batch = Batch(Conversation.replay(await self.events(id)), self._clock.now())
+        batch.add([ev.DeliveriesDropped()])
+        await self._store.append(id, batch.events)
 
     async def migrate(
         self, info: ConversationInfo, *, state: str | None = None, agent: str | None = None

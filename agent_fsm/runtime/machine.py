@@ -320,8 +320,7 @@ class ChatAgentStateMachine(Generic[Output]):
         """Have a sync or async function called with each answer, before its sender gets it. Its errors are logged."""
         if not (callback is None or callable(callback)):
             raise ConfigurationError(f"The response callback must be a function, not {callback!r}.")
-        self._session.delivery.callback = callback
-        self._session.update_pin()
+        self._session.set_callback(callback)
 
     def subscribe(
         self, after: int | None = None, *, deltas: bool = False

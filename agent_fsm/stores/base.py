@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import InputError
+from agent_fsm.core.ledger import DELIVERY_EVENTS, index_changes
 from agent_fsm.core.visit import DEADLINE_EVENTS, replaces_deadline, timer_after
 
 
@@ -24,12 +25,14 @@ class ConversationInfo:
     parent: str | None = None
     agent: str | None = None
     """The name of its agent, which is "" for an unnamed one. None means that it has never been assigned one."""
+    owed_by: str | None = None
+    """None unless it owes a delivery. Then it is the host that has taken that, or "" if none is known to have."""
 
 
 INFO_FIELDS = tuple(field.name for field in fields(ConversationInfo))
 
 
-_INDEXED = {*DEADLINE_EVENTS, ev.WorkflowStarted, ev.StateRenamed, ev.ConversationLinked}
+_INDEXED = {*DEADLINE_EVENTS, *DELIVERY_EVENTS, ev.WorkflowStarted, ev.StateRenamed, ev.ConversationLinked}
 
 
 def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
@@ -48,6 +51,8 @@ def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
             changes["workflow_state"] = event.state
         elif isinstance(event, (ev.ConversationLinked, ev.JournalCopied)):
             changes["parent"] = event.parent
+        if type(event) in DELIVERY_EVENTS or type(event) is ev.JournalCopied:
+            changes |= index_changes(event, changes.get("owed_by"))
     return changes
 
 
@@ -61,6 +66,8 @@ class Query:
     parent: str | None = None
     id: str | None = None
     agent: str | None = None
+    owing: bool = False
+    """Only those that owe a delivery."""
 
     def __post_init__(self) -> None:
         if isinstance(self.states, str):

@@ -22,7 +22,17 @@ _lock = fork_safe_lock()
 class MemoryStore:
     """Keeps journals in a dictionary. It is what a machine or a host uses unless it is given a store."""
 
-    __slots__ = ("_by_agent", "_children", "_contents", "_done", "_hosts", "_infos", "_journals", "_listeners")
+    __slots__ = (
+        "_by_agent",
+        "_children",
+        "_contents",
+        "_done",
+        "_hosts",
+        "_infos",
+        "_journals",
+        "_listeners",
+        "_owing",
+    )
 
     def __init__(self) -> None:
         self._journals: dict[str, list[Event]] = {}
@@ -32,6 +42,7 @@ class MemoryStore:
         self._done: asyncio.Future[None] | None = None
         self._hosts: dict[str, ProcessKey] = {}
         self._children: dict[str, set[str]] = {}
+        self._owing: set[str] = set()
         self._by_agent: dict[str, set[str]] | None = None
         """The conversations that each agent has had. It is built by the first query that needs it."""
 
@@ -48,6 +59,8 @@ class MemoryStore:
                 self._keep(id, files, {file.hash: file.data for file in files if file.data is not None})
             if length == 0 and changes.get("parent"):
                 self._children.setdefault(changes["parent"], set()).add(id)
+            if "owed_by" in changes:
+                (self._owing.discard if changes["owed_by"] is None else self._owing.add)(id)
             if self._by_agent is not None:
                 _index_agents(self._by_agent, id, events)
         self._listeners.notify([Notice(id, events[-1].seq, changes.get("deadline"))])
@@ -86,6 +99,7 @@ class MemoryStore:
             del self._journals[id]
             self._contents.pop(id, {}).clear()  # Attachments that are still in use refer to this dictionary.
             self._infos.pop(id, None)
+            self._owing.discard(id)
             for ids in (self._by_agent or {}).values():
                 ids.discard(id)
         self._listeners.notify([Notice(id, 0)])
@@ -123,6 +137,8 @@ class MemoryStore:
             return [query.id]
         if query.parent is not None:
             return self._children.get(query.parent, ())
+        if query.owing:
+            return self._owing
         if query.agent is None:
             return self._journals
         if self._by_agent is None:
@@ -158,6 +174,7 @@ def _matches(info: ConversationInfo, query: Query) -> bool:
         and (query.updated_before is None or info.updated < query.updated_before)
         and query.parent in (None, info.parent)
         and query.agent in (None, info.agent)
+        and not (query.owing and info.owed_by is None)
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from agent_fsm.core.bills import UNKNOWN
 from agent_fsm.core.events import Event, HistorySummarised, ModelResponded
 
-_MISSING_IN_FORMAT_1 = {"format": "1", "agent": "CAST(NULL AS text)"}
+_MISSING_IN_FORMAT_1 = {"format": "1", "agent": "CAST(NULL AS text)", "owed_by": "CAST(NULL AS text)"}
 
 OLD_WRITER_MESSAGE = "it has been upgraded to format 2. Restart this process with the newer release of agent_fsm"
 """What the database tells a process that opened it in format 1, and writes to it after the upgrade."""

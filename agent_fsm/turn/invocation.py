@@ -28,7 +28,7 @@ def invoke(
     on_abandoned: OnAbandoned = asyncio.Task.cancel,
 ) -> Awaitable[Any]:
     """Call a tool's function, whose arguments are already bound."""
-    function = bound if tool.is_async else partial(_in_thread, bound, on_abandoned)
+    function = bound if tool.is_async else partial(in_thread, bound, on_abandoned)
     return within_timeout(run, tool.timeout, user_code.call(run.session, function))
 
 
@@ -43,7 +43,7 @@ async def within_timeout(run: Run, seconds: float | None, work: Awaitable[Any]) 
             raise TimedOutError from None
 
 
-async def _in_thread(function: Callable[[], Any], on_abandoned: OnAbandoned) -> Any:
+async def in_thread(function: Callable[[], Any], on_abandoned: OnAbandoned) -> Any:
     def guarded() -> Any:
         try:
             return function()

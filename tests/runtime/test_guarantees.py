@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import Counter, deque
 from dataclasses import replace
+from itertools import groupby
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -21,6 +22,7 @@ from agent_fsm import (
     Image,
     MemoryStore,
     ModelError,
+    Query,
     RetryPolicy,
     State,
     Summary,
@@ -32,7 +34,9 @@ from agent_fsm import (
     events,
     tool,
 )
+from agent_fsm.agents.reply import reply_to
 from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.ledger import DELIVERY_EVENTS
 from agent_fsm.runtime import admission, subscriptions
 from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call
 from tests.support import assert_sound
@@ -120,8 +124,10 @@ class Interleavings(RuleBasedStateMachine):
         chart=st.sampled_from([True, True, False]),
         guarded=st.booleans(),
         memory=st.sampled_from(list(MEMORIES)),
+        listeners=st.sampled_from([(), (0,), (0, 1), (0, 1)]),
     )
-    def open(self, concurrency, slow, chart, guarded, memory):
+    def open(self, concurrency, slow, chart, guarded, memory, listeners):
+        self.listeners, self.heard, self.refusals = listeners, [], 0
         self.is_guarded = guarded
         self.has_chart = chart
         self.agent = self.make_agent(concurrency).replace(memory=MEMORIES[memory]())
@@ -207,8 +213,24 @@ class Interleavings(RuleBasedStateMachine):
         return child.replace(name="desk", tools=tools, workflow=workflow if self.has_chart else None)
 
     async def start_host(self, which):
-        self.hosts[which] = AgentHost(self.agent, store=self.store, clock=self.clock, max_queue=4, max_turns=1)
+        on_reply = self.on_reply if which in self.listeners else None
+        self.hosts[which] = AgentHost(
+            self.agent, store=self.store, clock=self.clock, max_queue=4, max_turns=1, on_reply=on_reply
+        )
         self.machines[which] = await self.hosts[which].open("c")
+
+    async def on_reply(self, id, reply):
+        await ticks(3)
+        if self.refusals:
+            self.refusals -= 1
+            raise ConnectionError
+        self.heard.append((id, reply.message_id, reply.status))
+        await ticks(3)
+
+    @precondition(lambda self: self.listeners and not self.refusals)
+    @rule()
+    def fail_a_delivery(self):
+        self.refusals = 1
 
     def start(self, coroutine):
         return self.runner.get_loop().create_task(coroutine)
@@ -334,8 +356,13 @@ class Interleavings(RuleBasedStateMachine):
         await self.come_to_rest()
         await self.clock.advance(SESSION_SECONDS)
         await self.come_to_rest()
+        self.refusals = 0
         for host in self.hosts:
             await host.aclose()
+        async with AgentHost(self.agent, store=self.store, clock=self.clock, on_reply=self.on_reply) as last:
+            await last.recover()
+        assert not await self.store.list(Query(owing=True))
+        check_deliveries(await self.store.read("c"), self.heard, self.listeners)
         for info in await self.store.list():
             assert_sound(await self.store.read(info.id))
         journal = await self.store.read("c")
@@ -354,7 +381,9 @@ class Interleavings(RuleBasedStateMachine):
                 assert outcome.text.endswith(ANSWER) and conversation.outcomes[f"m{number}"].status == "answered"
         for machine, first, reader in self.readers:
             seen, stored = await reader, [*range(first, machine._conversation.seq + 1)]
-            assert seen == (stored if machine in self.machines else stored[: len(seen)])  # A crash ends it early.
+            assert seen == stored[: len(seen)]
+            if machine in self.machines:  # A crash ends it early, and deliveries outlast a close.
+                assert all(type(journal[seq - 1]) in DELIVERY_EVENTS for seq in stored[len(seen) :])
         sent = [message for request in self.agent.model.requests for message in request.messages]
         assert not (self.is_guarded and any(SECRET in message.text for message in sent))
         assert all(request.messages for request in self.agent.model.requests)
@@ -364,6 +393,24 @@ class Interleavings(RuleBasedStateMachine):
             check_deadlines(journal)
             check_branches(journal)
             check_moves(journal)
+
+
+def check_deliveries(journal, heard, listeners):
+    """From the first commit of a host with a callback, it hears of each outcome. Only the latest may be repeated."""
+    conversation = Conversation.replay(journal)
+    start = next((e.seq for e in journal if isinstance(e, events.DeliveryRequested)), len(journal))
+    assert listeners or not any(type(event) in DELIVERY_EVENTS for event in journal)
+    ended = [
+        e
+        for e in journal[0 if len(listeners) == 2 else start :]
+        if isinstance(e, events.TurnEnded)
+        and conversation.outcomes[e.message_id].turn in (None, e.message_id)
+        and (e.error or reply_to(e.message_id, conversation, lambda _: None, None).text)
+    ]
+    expected = [("c", e.message_id, e.status) for e in ended]
+    once = [call for call, _ in groupby(heard) if call[2] != "paused"]
+    assert once[len(once) - len(expected) :] == expected
+    assert len(once) == len(set(once)) and all(id == "c" for id, *_ in heard)
 
 
 def check_writes(journal, data):

@@ -4,6 +4,7 @@ The class and field names are the stored format: see `stores/codec.py` before ch
 """
 
 from agent_fsm.core.events.base import *  # noqa: F403
+from agent_fsm.core.events.deliveries import *  # noqa: F403
 from agent_fsm.core.events.inputs import *  # noqa: F403
 from agent_fsm.core.events.live import *  # noqa: F403
 from agent_fsm.core.events.progress import *  # noqa: F403

@@ -32,8 +32,8 @@ BEGIN
     END IF;
     c := json_populate_record(c, _changes);
     UPDATE agent_fsm.conversations SET seq = c.seq, updated = c.updated, state = c.state,
-        workflow_state = c.workflow_state, deadline = c.deadline, parent = c.parent, agent = c.agent
-        WHERE number = c.number;
+        workflow_state = c.workflow_state, deadline = c.deadline, parent = c.parent, agent = c.agent,
+        owed_by = c.owed_by WHERE number = c.number;
     IF c.seq - _start <= {ROW_EVENTS} THEN
         INSERT INTO agent_fsm.appends VALUES (c.number, _start, c.seq, _token, _events, _format);
     ELSE
@@ -80,6 +80,8 @@ END $$;
 """
 
 _NEW_IN_FORMAT_2 = f"""
+ALTER TABLE agent_fsm.conversations ADD owed_by text;
+CREATE INDEX owing ON agent_fsm.conversations (id) WHERE owed_by IS NOT NULL;
 CREATE INDEX by_agent ON agent_fsm.conversations (agent, id) WHERE agent IS NOT NULL;
 {_APPEND}
 {_CONTENTS}

@@ -81,6 +81,7 @@ def listing(query: Query, after: str, limit: int, version: int) -> Statement:
         "state != 'Ready'": query.states is not None and "Ready" not in query.states,  # So that by_state is used.
         "workflow_state = %(workflow_state)s": query.workflow_state is not None,
         "updated < %(updated_before)s": query.updated_before is not None,
+        f"{columns(['owed_by'], version)} IS NOT NULL": query.owing,
         "id = %(id)s": query.id is not None,
         "parent = %(parent)s": query.parent is not None,
         f"{columns(['agent'], version)} = %(agent)s": query.agent is not None,

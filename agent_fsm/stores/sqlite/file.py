@@ -178,6 +178,8 @@ def _listing(query: Query, after: str, limit: int, version: int) -> tuple[str, l
             # The planner would rather walk every id than sort the few that match.
             source += " INDEXED BY by_state"
             tests.append("state != 'Ready'")
+    if query.owing:
+        tests.append(f"{columns(['owed_by'], version)} IS NOT NULL")
     optional = {
         "workflow_state = ?": query.workflow_state,
         "updated < ?": query.updated_before,

@@ -12,6 +12,8 @@ EMPTY = 0
 """The format of a file that has no tables yet."""
 
 _NEW_IN_FORMAT_2 = [
+    "ALTER TABLE conversations ADD owed_by TEXT",
+    "CREATE INDEX owing ON conversations (id) WHERE owed_by IS NOT NULL",
     "CREATE INDEX by_agent ON conversations (agent, id) WHERE agent IS NOT NULL",
     """CREATE TABLE contents (
         conversation INTEGER NOT NULL, hash TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (conversation, hash))""",
