@@ -154,6 +154,12 @@ def describe(event: ev.Event, limit: int | None = None) -> list[Part]:
         case ev.Rewound():
             how = " by force" if event.forced else ""
             return [(f"↶ rewound{how} to before message {one_line(event.message_id)}", "yellow")]
+        case ev.DeliveryFailed():
+            return [("↻ the reply is still owed: ", "yellow"), one_line(event.error.message)]
+        case ev.DeliveryEnded(error=error) if error:
+            return [("✗ the reply's delivery was given up: ", "red"), one_line(error.message)]
+        case ev.DeliveriesDropped():
+            return [("· what was owed to callbacks was dropped", "yellow")]
         case ev.UsageAdded():
             return [(f"· also used {tokens(event.usage)}", "dim")]
         case ev.ContextTrimmed():

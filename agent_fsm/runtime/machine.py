@@ -82,8 +82,7 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
         """Have a sync or async function called with each answer, before its sender gets it. Its errors are logged."""
         if not (callback is None or callable(callback)):
             raise ConfigurationError(f"The response callback must be a function, not {callback!r}.")
-        self._session.delivery.callback = callback
-        self._session.update_pin()
+        self._session.set_callback(callback)
 
     # Approvals.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, TypeAlias
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.deliveries import DELIVERY_EVENTS, index_changes
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.labels import check_labels
 from agent_fsm.core.messages import is_storable_name
@@ -29,12 +30,21 @@ class ConversationInfo:
     """The name of its agent, which is "" for an unnamed one. None means that it has never been assigned one."""
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
     """A child has none of its own."""
+    owed_by: str | None = None
+    """None unless it owes a delivery. Then it is the host that has taken that, or "" if none is known to have."""
 
 
 INFO_FIELDS = tuple(each.name for each in fields(ConversationInfo))
 
 
-_INDEXED = {*DEADLINE_EVENTS, ev.WorkflowStarted, ev.StateRenamed, ev.ConversationLinked, ev.LabelsChanged}
+_INDEXED = {
+    *DEADLINE_EVENTS,
+    *DELIVERY_EVENTS,
+    ev.WorkflowStarted,
+    ev.StateRenamed,
+    ev.ConversationLinked,
+    ev.LabelsChanged,
+}
 
 
 def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
@@ -55,6 +65,8 @@ def info_changes(events: Sequence[ev.Event]) -> dict[str, Any]:
             changes["parent"] = event.parent
         elif isinstance(event, ev.LabelsChanged):
             changes["labels"] = dict(event.labels)
+        if type(event) in DELIVERY_EVENTS or type(event) is ev.JournalCopied:
+            changes |= index_changes(event, changes.get("owed_by"))
     return changes
 
 
@@ -72,6 +84,8 @@ class Query:
     """A conversation must have all of these."""
     newest_first: bool = False
     """In descending order of `(updated, id)`, and not in order of id."""
+    owing: bool = False
+    """Only those that owe a delivery."""
 
     def __post_init__(self) -> None:
         if isinstance(self.states, str):

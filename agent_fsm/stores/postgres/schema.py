@@ -32,8 +32,8 @@ BEGIN
     END IF;
     c := json_populate_record(c, _changes);
     UPDATE agent_fsm.conversations SET seq = c.seq, updated = c.updated, state = c.state,
-        workflow_state = c.workflow_state, deadline = c.deadline, parent = c.parent, agent = c.agent, labels = c.labels
-        WHERE number = c.number;
+        workflow_state = c.workflow_state, deadline = c.deadline, parent = c.parent, agent = c.agent, labels = c.labels,
+        owed_by = c.owed_by WHERE number = c.number;
     IF c.labels IS NOT NULL THEN
         IF _changes->'labels' IS NULL THEN
             UPDATE agent_fsm.labels SET updated = c.updated WHERE id = _id;
@@ -98,6 +98,8 @@ CREATE INDEX by_label_and_time ON agent_fsm.labels (label, updated, id, mask);
 """
 
 _NEW_IN_FORMAT_2 = f"""
+ALTER TABLE agent_fsm.conversations ADD owed_by text;
+CREATE INDEX owing ON agent_fsm.conversations (id) WHERE owed_by IS NOT NULL;
 CREATE INDEX by_agent ON agent_fsm.conversations (agent, id) WHERE agent IS NOT NULL;
 {_LABELS}
 {_APPEND}
