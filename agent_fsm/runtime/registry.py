@@ -21,6 +21,7 @@ from agent_fsm.runtime.resources import Dispatcher, Phase, Resources
 from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.timer import DeadlineTimer
 from agent_fsm.stores.base import ConversationInfo, Notice, Ownership, Store
+from agent_fsm.turn.family import Caller
 
 
 class Registry:
@@ -81,15 +82,16 @@ class Registry:
             session = self.sessions[id] = Session(id, self.resources)
         return session
 
-    async def open(self, id: str) -> Session:
+    async def open(self, id: str, caller: Caller | None = None) -> Session:
         """A conversation's session, up to date with the store. This only reads."""
         if self.phase is Phase.CLOSED:
             raise MachineClosedError("The host is closed.")
         session = self.session(id)
+        session.caller = caller or session.caller  # At once, so that a close knows it for a child.
         if not await session.journal.is_current():
             await session.refresh()
         if session.is_closed:  # It had been deleted, so the id is free again.
-            return await self.open(id)
+            return await self.open(id, caller)
         if session.fit is Fit.OURS and session.conversation.parent is None:
             session.agent.roles.in_state(session.conversation.workflow_state)
         return session
@@ -186,7 +188,9 @@ class Registry:
         if self.phase is Phase.OPEN:
             self.phase = Phase.DRAINING
         self.resources.timer.stop()
-        parents = [each for each in self.sessions.values() if each.conversation.parent is None]
+        parents = [
+            each for each in self.sessions.values() if not (each.conversation.parent or each.caller)
+        ]
         try:
             async with anyio.create_task_group() as group:
                 for session in parents:

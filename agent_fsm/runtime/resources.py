@@ -55,7 +55,7 @@ class Resources:
     loop: HostLoop
     admission: Admission
     timer: DeadlineTimer
-    open_session: Callable[[str], Awaitable[Any]]
+    open_session: Callable[..., Awaitable[Any]]
     agent_names: set[str]
     """The names under which a conversation is this host's: its agent's, present and former."""
     is_private: bool

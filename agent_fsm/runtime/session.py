@@ -236,9 +236,13 @@ class Session:
         return self.resources.loop.spawn(work)
 
     async def open_child(self, agent: Agent[Any], caller: Caller) -> "Session":
-        child: Session = await self.resources.open_session(caller.child_id)
-        child.swapped_agent, child.caller = agent, caller
+        child: Session = await self.resources.open_session(caller.child_id, caller)
+        child.swapped_agent = agent
         return child
+
+    async def take_from_parent(self, decide: Decide) -> None:
+        """A parent's input is part of its turn, so it waits for a store that is away."""
+        await self.delivery.retry_store(partial(self.append_input, decide))
 
     # Waiting.
 

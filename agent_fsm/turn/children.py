@@ -66,7 +66,7 @@ async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> 
         await child.commit(lambda batch: batch.decide(partial(_inputs, run, task, decided)))
     while True:
         looked_at = clock.now()
-        await child.append_input(partial(_inputs, run, task, decided))
+        await child.take_from_parent(partial(_inputs, run, task, decided))
         while conversation.current and conversation.state is not AgentState.AWAITING_APPROVAL:
             await child.wait_for_reply(conversation.current.message_id)
         if reply := _final_reply(child, task):

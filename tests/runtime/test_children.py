@@ -26,7 +26,7 @@ from agent_fsm import (
 )
 from agent_fsm.models.base import Completion
 from agent_fsm.testing import FakeClock, call
-from tests.support import Gate, agent_for, assert_sound, echo, journal, machine_for, until
+from tests.support import FailingStore, Gate, agent_for, assert_sound, echo, journal, machine_for, until
 
 noop = tool(lambda: "ok", name="noop")
 LIMITS = pytest.mark.parametrize(
@@ -233,3 +233,31 @@ async def test_a_child_that_makes_progress_between_crashes_is_not_given_up(depth
         await host.aclose(grace=0)
     async with AgentHost(agent, store=store) as host:
         assert (await (await host.open("c")).process_message("Go.", message_id="m")).text.endswith("Done.")
+
+
+@pytest.mark.parametrize("lands", [False, True])
+async def test_a_write_that_fails_as_a_child_starts_is_tried_again(lands):
+    store = FailingStore()
+    store.kind, store.times, store.lands = events.ConversationLinked, 1, lands
+    async with AgentHost(caller_of(agent_for("Done.")), store=store) as host:
+        assert (await (await host.open("c")).process_message("Go.")).text == "re: Done."
+
+
+async def test_a_close_that_comes_as_a_child_is_opened_lets_it_finish():
+    gate = Gate()
+
+    class SlowToOpen(MemoryStore):
+        async def read(self, id, *args, **options):
+            if "/" in id:
+                await gate()
+            return await super().read(id, *args, **options)
+
+    host = AgentHost(caller_of(agent_for("Done.")), store=SlowToOpen())
+    machine = await host.open("c")
+    await machine.submit("Go.")
+    await gate.reached.wait()
+    closing = asyncio.create_task(host.aclose())
+    await until(lambda: machine._session.phase.name != "OPEN")
+    gate.open()
+    await closing
+    assert machine.history[-1].text == "re: Done."
