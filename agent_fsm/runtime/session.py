@@ -240,6 +240,10 @@ class Session:
         child.swapped_agent = agent
         return child
 
+    @property
+    def running_task(self) -> asyncio.Task[None] | None:
+        return self.scheduler.task if self.scheduler.run else None
+
     async def take_from_parent(self, decide: Decide) -> None:
         """A parent's input is part of its turn, so it waits for a store that is away."""
         await self.delivery.retry_store(partial(self.append_input, decide))

@@ -97,6 +97,8 @@ async def _open(run: Run, task: Task) -> Child:
     caller = run.as_caller(run.child_id(task.key), task.message_id, task.key)
     child = await run.session.open_child(task.agent, caller)
     caller.note_spending(child.conversation)
+    if run.opened:
+        run.opened.children.add(child)
     return child
 
 

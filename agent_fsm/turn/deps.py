@@ -9,11 +9,13 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
+from weakref import WeakSet
 
 from agent_fsm.agents.context import NOT_OPEN, Context
 from agent_fsm.core.errors import CallbackError
 from agent_fsm.turn import user_code
 from agent_fsm.turn.interrupts import Interrupted, Interruptible
+from agent_fsm.turn.ports import Child
 
 CLOSE_SECONDS = 30.0
 """How long a close may hold up the conversation. The same goes for an opening that a cancel can't interrupt."""
@@ -22,6 +24,8 @@ CLOSE_SECONDS = 30.0
 class TurnDeps:
     def __init__(self, function: Callable[[Context], Any], session: object) -> None:
         self.value: Any = NOT_OPEN
+        self.children: WeakSet[Child] = WeakSet()
+        """They share the value. After a takeover or a stop, some may still be running."""
         self._function = function
         self._session = session
         self._manager: AbstractAsyncContextManager[Any] | None = None
@@ -60,6 +64,11 @@ class TurnDeps:
         if self._hooks_done:
             await self._hooks_done.wait()
 
+    async def _wait_for_children(self) -> None:
+        running = [task for child in self.children if (task := child.running_task)]
+        if running:
+            await asyncio.wait(running, timeout=CLOSE_SECONDS)
+
     async def close(self, failure: BaseException | None) -> None:
         """The turn's outcome is stored by now, so an error here is only logged, and none can be suppressed."""
         try:
@@ -69,6 +78,7 @@ class TurnDeps:
                     if failure
                     else (None, None, None)
                 )
+                await self._wait_for_children()
                 with Interruptible(set(), after=CLOSE_SECONDS):
                     await user_code.call(self._session, self._manager.__aexit__, *details)
         except Interrupted:
