@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+from tests.cli import fork_server
+
 ROOT = Path(__file__).parents[2]
 CLI = ("-m", "agent_fsm.cli")
 PATIENCE = 60
@@ -53,12 +55,23 @@ class Shell:
         return Process(command, cwd=self.folder, env=self.env, **pipes | options)
 
     def run(self, *arguments, input="", status=0):
-        with self.start(*arguments) as process:
-            out, err = process.communicate(input.encode() if isinstance(input, str) else input, 4 * PATIENCE)
-        done = subprocess.CompletedProcess(arguments, process.returncode, out.decode(), err.decode())
+        input = input.encode() if isinstance(input, str) else input
+        if self._can_fork():
+            code, out, err = fork_server.run([*self.program, *arguments], self.folder, self.env, input, 4 * PATIENCE)
+        else:
+            with self.start(*arguments) as process:
+                out, err = process.communicate(input, 4 * PATIENCE)
+            code = process.returncode
+        done = subprocess.CompletedProcess(arguments, code, out.decode(), err.decode())
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == status, done
         return done
+
+    def _can_fork(self):
+        """Not if the test depends on how the interpreter starts."""
+        changed = [name for name, value in self.env.items() if os.environ.get(name) != value]
+        is_plain = self.program[0] == "-m" or self.program[0].endswith(".py")
+        return is_plain and not any(name.startswith(("PYTHON", "LC_", "LANG")) for name in changed)
 
     def refusal(self, *arguments, input=""):
         """The one line that a command fails with."""
