@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from agent_fsm.core import edits, patches
 from agent_fsm.core import events as ev
+from agent_fsm.core.deliveries import DELIVERY_EVENTS
 from agent_fsm.core.errors import StoreError
 from agent_fsm.core.ledger import Effect, Mark, Outcome
 from agent_fsm.core.lifecycle import AgentState
@@ -165,6 +166,11 @@ class Conversation(ConversationState):
         if event.usage:
             self._spend(event.usage, getattr(event, "estimated_tokens", None))
 
+    def _key_used(self, event: ev.KeyUsed) -> None:
+        self._note_side_effect(
+            f"'{event.name}' was run, which is idempotent only under the same key"
+        )
+
     def _tool_finished(self, event: ev.ToolFinished) -> None:
         assert self.turn, "no turn is running"
         call = self.turn.calls[event.result.call_id]
@@ -192,6 +198,8 @@ class Conversation(ConversationState):
         end = len(self.transcript.messages)
         outcome = Outcome(event.status, event.error, end, end, self.workflow_path, event.seq)
         self.outcomes[id] = outcome
+        if id in self.deliveries.machine_wants:
+            self._delivery_event(event)
         if turn is None or (id != turn.id and id not in turn.joined):
             self._end_request(self.queue.take(id))
             self.ledger.visible[id] = None
@@ -247,6 +255,7 @@ class Conversation(ConversationState):
     def _copied(self, event: ev.JournalCopied) -> None:
         self.parent = event.parent
         self.released[None] = event.seq
+        self._delivery_event(event)
         if self.turn:
             self.turn.lease = None
         if self.visit and not event.resumed:
@@ -307,6 +316,9 @@ class Conversation(ConversationState):
             )
         self._turn_event_with_usage(event)
 
+    def _delivery_event(self, event: ev.Event) -> None:
+        self.deliveries = self.deliveries.after(event)
+
     def _nothing_more(self, event: ev.Event) -> None:
         """The event is there for readers, or `apply` has done all that it needs."""
 
@@ -338,6 +350,8 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.DeadlineSet: Conversation._deadline_set,
     ev.BranchesStarted: Conversation._branches_started,
     ev.BranchFinished: Conversation._branch_finished,
+    ev.KeyUsed: Conversation._key_used,
+    **dict.fromkeys(DELIVERY_EVENTS, Conversation._delivery_event),
     ev.AgentAssigned: Conversation._nothing_more,
     ev.ToolFinishedLate: Conversation._nothing_more,
     ev.SummaryFailed: Conversation._turn_event_with_usage,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.deliveries import NO_DELIVERIES, Deliveries
 from agent_fsm.core.ledger import Ledger, Outcome
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, Message, Usage
@@ -36,6 +37,7 @@ class ConversationState:
     changes: list[ev.StateChanged] = field(default_factory=list)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
+    deliveries: Deliveries = NO_DELIVERIES
     usage: Usage = NO_USAGE
     tokens: int = 0
     """Tokens that count against limits: those reported, and estimates for the rest."""

@@ -15,11 +15,13 @@ from agent_fsm.log import log
 from agent_fsm.runtime import closing
 from agent_fsm.runtime.admission import Admission
 from agent_fsm.runtime.assignment import Fit
+from agent_fsm.runtime.courier import Courier, OnReply
 from agent_fsm.runtime.loop import HostLoop
 from agent_fsm.runtime.resources import Dispatcher, Phase, Resources
 from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.timer import DeadlineTimer
 from agent_fsm.stores.base import ConversationInfo, Notice, Ownership, Store
+from agent_fsm.turn.family import Caller
 
 
 class Registry:
@@ -38,6 +40,7 @@ class Registry:
         max_turns: int | None = None,
         ownership: Ownership | None = None,
         dispatcher: Dispatcher | None = None,
+        on_reply: OnReply | None = None,
         private: bool = False,
     ) -> None:
         check_agent(agent)
@@ -47,7 +50,6 @@ class Registry:
         self.sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
         self.loop = HostLoop(self._reset, self._start)
         self._max_turns = max_turns
-        self._private = private
         self._unwatch: Callable[[], None] = lambda: None
         self.resources = Resources(
             agent=agent,
@@ -61,7 +63,11 @@ class Registry:
             timer=DeadlineTimer(store, clock, self.loop, self._fire_deadline),
             open_session=self.open,
             agent_names=agent.names,
+            is_private=private,
         )
+        self.courier = None if on_reply is None else Courier(on_reply, self.resources, self.is_ours)
+        if self.courier:
+            self.resources.courier = self.courier.wake
 
     def is_ours(self, info: ConversationInfo) -> bool:
         """Whether this host's agent runs the conversation by itself, as far as the index tells."""
@@ -76,15 +82,16 @@ class Registry:
             session = self.sessions[id] = Session(id, self.resources)
         return session
 
-    async def open(self, id: str) -> Session:
+    async def open(self, id: str, caller: Caller | None = None) -> Session:
         """A conversation's session, up to date with the store. This only reads."""
         if self.phase is Phase.CLOSED:
             raise MachineClosedError("The host is closed.")
         session = self.session(id)
+        session.caller = caller or session.caller  # At once, so that a close knows it for a child.
         if not await session.journal.is_current():
             await session.refresh()
         if session.is_closed:  # It had been deleted, so the id is free again.
-            return await self.open(id)
+            return await self.open(id, caller)
         if session.fit is Fit.OURS and session.conversation.parent is None:
             session.agent.roles.in_state(session.conversation.workflow_state)
         return session
@@ -98,12 +105,16 @@ class Registry:
         if resources.dispatcher:
             resources.timer.stop()
             await resources.dispatcher.connect()
-        if self._private:
+        if resources.is_private:
             for session in self.sessions.values():
                 session.watch_deadline()
         else:
             self._unwatch = await resources.store.watch(self._on_notice)
             self._on_notice(None)
+            for session in list(self.sessions.values()):
+                session.deliver_owed()
+        if self.courier:
+            self.loop.spawn_chore(self.courier.watch)
 
     def _reset(self) -> None:
         resources = self.resources
@@ -113,6 +124,8 @@ class Registry:
             resources.store, resources.clock, self.loop, self._fire_deadline
         )
         resources.admission = Admission(self._max_turns, self.loop)
+        if self.courier:
+            self.courier.reset()
         for session in list(self.sessions.values()):
             session.journal.reset()
             session.scheduler.reset()
@@ -136,11 +149,14 @@ class Registry:
         if notice.deadline is not None:
             resources.timer.expect(notice.deadline)
         session = self.sessions.get(notice.id)
+        is_news = session is None or session.journal.is_news(notice.seq)
+        if self.courier and is_news and not notice.delta:
+            self.courier.look_soon()
         if session is None:
             return
         if notice.delta:
             session.publisher.publish_relayed(notice.seq, notice.delta)
-        elif session.journal.is_news(notice.seq):
+        elif is_news:
             self._follow(session)
 
     def _follow(self, session: Session) -> None:
@@ -172,14 +188,20 @@ class Registry:
         if self.phase is Phase.OPEN:
             self.phase = Phase.DRAINING
         self.resources.timer.stop()
-        parents = [each for each in self.sessions.values() if each.conversation.parent is None]
+        parents = [
+            each for each in self.sessions.values() if not (each.conversation.parent or each.caller)
+        ]
         try:
             async with anyio.create_task_group() as group:
                 for session in parents:
                     closing.refuse_input(session)
                     group.start_soon(partial(closing.close, session, cancel=cancel))
+            if self.courier:
+                await self.courier.drain()
         finally:
             self.phase = Phase.CLOSED
+            if self.courier:
+                self.courier.stop()
             self._stop_watching()
             for session in list(self.sessions.values()):
                 session.stop(

@@ -32,6 +32,7 @@ class MemoryStore:
         "_infos",
         "_journals",
         "_listeners",
+        "_owing",
     )
 
     indexes_labels = True
@@ -45,6 +46,7 @@ class MemoryStore:
         self._hosts: dict[str, ProcessKey] = {}
         self._children: dict[str, set[str]] = {}
         self._by_label: dict[tuple[str, str], set[str]] = {}
+        self._owing: set[str] = set()
         self._by_agent: dict[str, set[str]] | None = None
         """The conversations that each agent has had. It is built by the first query that needs it."""
 
@@ -63,6 +65,8 @@ class MemoryStore:
                 self._keep(id, files, {file.hash: file.data for file in files if file.data is not None})
             if length == 0 and changes.get("parent"):
                 self._children.setdefault(changes["parent"], set()).add(id)
+            if "owed_by" in changes:
+                (self._owing.discard if changes["owed_by"] is None else self._owing.add)(id)
             if self._by_agent is not None:
                 _index_agents(self._by_agent, id, events)
         self._listeners.notify([Notice(id, events[-1].seq, changes.get("deadline"))])
@@ -105,6 +109,7 @@ class MemoryStore:
             del self._journals[id]
             self._contents.pop(id, {}).clear()  # Attachments that are still in use refer to this dictionary.
             self._infos.pop(id, None)
+            self._owing.discard(id)
             for ids in (self._by_agent or {}).values():
                 ids.discard(id)
         self._listeners.notify([Notice(id, 0)])
@@ -154,6 +159,8 @@ class MemoryStore:
             return self._children.get(query.parent, ())
         if query.labels:
             return min((self._by_label.get(label, ()) for label in query.labels.items()), key=len)
+        if query.owing:
+            return self._owing
         if query.agent is None:
             return self._journals
         if self._by_agent is None:
@@ -194,6 +201,7 @@ def _matches(info: ConversationInfo, query: Query) -> bool:
         and query.parent in (None, info.parent)
         and query.agent in (None, info.agent)
         and query.matches_labels(info)
+        and not (query.owing and info.owed_by is None)
     )
 
 

@@ -66,7 +66,7 @@ async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> 
         await child.commit(lambda batch: batch.decide(partial(_inputs, run, task, decided)))
     while True:
         looked_at = clock.now()
-        await child.append_input(partial(_inputs, run, task, decided))
+        await child.take_from_parent(partial(_inputs, run, task, decided))
         while conversation.current and conversation.state is not AgentState.AWAITING_APPROVAL:
             await child.wait_for_reply(conversation.current.message_id)
         if reply := _final_reply(child, task):
@@ -97,6 +97,8 @@ async def _open(run: Run, task: Task) -> Child:
     caller = run.as_caller(run.child_id(task.key), task.message_id, task.key)
     child = await run.session.open_child(task.agent, caller)
     caller.note_spending(child.conversation)
+    if run.opened:
+        run.opened.children.add(child)
     return child
 
 

@@ -114,6 +114,7 @@ const ROWS = {
     const title = head(branchLink(e, session), e.status !== "answered" && tag("bad", e.status), facts(tokens(e.usage)));
     return ["tool", title, failure(e.error), e.output != null && code(typeof e.output === "string" ? e.output : json(e.output))];
   },
+  KeyUsed: (e) => ["note minor", h("div.head", h("code", e.name), "used its idempotency key")],
   ApprovalsWithdrawn: () => note("A child's deadline passed, so the calls are no longer waiting"),
   UsageAdded: (e) => note("Also used", facts(tokens(e.usage))),
   TimerSet: (e) => ["note minor", h("div.head", e.at ? `The timer is set for ${date(e.at)}` : "The timer is off")],
@@ -135,6 +136,12 @@ const ROWS = {
   TurnStarted: (e) => ["note minor", h("div.head", "Turn started", facts(e.owner))],
   TurnResumed: (e) => ["note minor", h("div.head", "Turn resumed", facts(e.owner))],
   ClaimsReleased: (e) => ["note minor", h("div.head", "Left for another process", facts(e.owner))],
+  DeliveryRequested: (e) => ["note minor", h("div.head", `Replies go to the ${e.to}'s callback`)],
+  DeliveryOwed: (e) => ["note minor", h("div.head", `Owed to the ${e.to}'s callback`, facts(e.status))],
+  DeliveryStarted: (e) => ["note minor", h("div.head", "Delivery started", facts(e.owner))],
+  DeliveryFailed: (e) => ["retry", head("Delivery failed, and is still owed"), failure(e.error)],
+  DeliveryEnded: (e) => (e.error ? ["failure", head("Delivery given up"), failure(e.error)] : ["note minor", h("div.head", "Delivery done")]),
+  DeliveriesDropped: () => note("What was owed to callbacks was dropped"),
   MessageJoined: () => note("The message joined the running turn"),
   ContextTrimmed: (e) => note(`Trying ${e.model} again without ${leftOut(e)}`),
   HistorySummarised: (e) => [...note(`Summarised ${startOfHistory(e)}`, facts(tokens(e.usage))), text(e.text)],
