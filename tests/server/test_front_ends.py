@@ -2,9 +2,11 @@
 
 import pytest
 from fastapi import FastAPI, HTTPException
+from starlette.responses import HTMLResponse
 
 from agent_fsm import AgentHost, errors
 from agent_fsm.server import create_app, running
+from tests.server.conftest import OFFLINE
 from tests.server.serving import client_for, command, refused, say, serving
 from tests.support import agent_for, echo
 
@@ -40,6 +42,26 @@ async def test_a_cookie_opens_no_way_for_another_site(serve, origins):
             response = await client.request(method, f"/conversations/a/{path}", headers=headers | PREFLIGHT)
             refused(response, 403, "Origin")
             assert not [name for name in response.headers if name.startswith("access-control")]
+
+
+async def test_in_a_browser_only_the_named_site_can_use_the_cookie(serve, stack, chromium):
+    from playwright.async_api import async_playwright
+
+    named, other = [str((await stack.enter_async_context(serving(HTMLResponse("")))).base_url) for _ in range(2)]
+    client = await serve(agent_for(echo, repeat=True), identify=by_cookie, origins=[named])
+    send = """async (url) => {
+        document.cookie = "user=ada";
+        const options = {method: "POST", credentials: "include"};
+        const json = {headers: {"content-type": "application/json"}, body: '{"text": "hi"}'};
+        await fetch(`${url}/regenerate`, {...options, mode: "no-cors"}).catch(() => {});
+        return fetch(`${url}/messages`, {...options, ...json}).then((each) => each.status, () => "blocked");
+    }"""
+    async with async_playwright() as playwright:
+        page = await (await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)).new_page()
+        for site, outcome in ((named, 200), (other, "blocked")):
+            await page.goto(site)
+            assert await page.evaluate(send, f"{client.base_url}/conversations/a") == outcome
+    assert len(client.host.agent.model.requests) == 1
 
 
 @pytest.mark.parametrize("origins", [FRONT, ["*"], ["null"], ["app.example"], [f"{FRONT}/chat"], ["https://*.example"]])
