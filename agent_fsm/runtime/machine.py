@@ -21,13 +21,14 @@ from agent_fsm.core.messages import Message, well_formed
 from agent_fsm.core.workflow.position import parse_payload
 from agent_fsm.ids import new_id
 from agent_fsm.runtime import closing, inputs
+from agent_fsm.runtime.delivery import Sender
 from agent_fsm.runtime.history import build_history
 from agent_fsm.runtime.labels import Labelled
 from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.registry import Registry
 from agent_fsm.runtime.sending import Sending
 from agent_fsm.runtime.session import Session
-from agent_fsm.runtime.tickets import wait_for_reply, wait_or_withdraw
+from agent_fsm.runtime.tickets import Ticket, wait_or_withdraw
 from agent_fsm.stores.memory import MemoryStore
 
 Output = TypeVar("Output", default=None)
@@ -69,9 +70,10 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
         return session.machine  # type: ignore[no-any-return]
 
     @on_host_loop
-    async def cancel(self, reason: str = "Cancelled.") -> bool:
-        """End the current turn and leave the queue alone. With nothing to cancel, return False."""
-        return await self._session.cancel(None, reason)
+    async def cancel(self, reason: str = "Cancelled.", *, message_id: str | None = None) -> bool:
+        """End the current turn, or cancel one message, and leave the rest. With nothing to cancel, return False."""
+        id = None if message_id is None else inputs.check_id(message_id, "message")
+        return await self._session.cancel(id, reason)
 
     @on_host_loop
     async def wait_until_idle(self) -> None:
@@ -90,17 +92,24 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
         self, id: str, *, arguments: Mapping[str, Any] | None = None
     ) -> Reply[Output]:
         """Let a call run, with other arguments if given. The turn goes on once no call is waiting."""
-        edited = None if arguments is None else inputs.as_json(arguments, "arguments")
-        return await self._decide(id, True, None, edited)
+        return await (await self.submit_decision(id, True, arguments=arguments))
 
     async def deny(self, id: str, reason: str = "") -> Reply[Output]:
         """Refuse a call. The model is told the reason."""
-        return await self._decide(id, False, well_formed(str(reason)) or None, None)
+        return await (await self.submit_decision(id, False, reason=reason))
 
     @on_host_loop
-    async def _decide(
-        self, id: str, approved: bool, reason: str | None, arguments: Any
-    ) -> Reply[Output]:
+    async def submit_decision(
+        self,
+        id: str,
+        approved: bool,
+        *,
+        reason: str = "",
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Ticket[Output]:
+        """`approve` or `deny`, returning as soon as the decision is stored. The ticket is the turn's."""
+        edited = None if arguments is None else inputs.as_json(arguments, "arguments")
+        why = well_formed(str(reason)) or None
         session, turn_id = self._session, ""
         session.refuse_if_caller("A decision")
         if not isinstance(id, str):
@@ -114,15 +123,15 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
             session.refuse_if_wrong_agent()
             turn = conversation.turn
             turn_id = turn.id if turn else ""
-            decision = ev.ApprovalDecided(id, approved, reason, arguments, message_id=turn_id)
+            decision = ev.ApprovalDecided(id, bool(approved), why, edited, message_id=turn_id)
             events = decisions.decide(conversation, [decision])
-            if arguments is not None and turn and id in turn.calls:
+            if edited is not None and turn and id in turn.calls:
                 tools = self.agent.roles.in_state(conversation.workflow_state).tools
-                inputs.check_arguments(tools.by_name.get(turn.calls[id].call.name), arguments)
+                inputs.check_arguments(tools.by_name.get(turn.calls[id].call.name), edited)
             return events
 
         await session.append_input(decide)
-        return await wait_for_reply(session, turn_id, session.delivery.senders.get(turn_id))
+        return Ticket(session, turn_id, session.delivery.senders.get(turn_id))
 
     # The workflow.
 
@@ -131,6 +140,19 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
         self, trigger: str, payload: object = None, *, message_id: str | None = None
     ) -> Reply[Output]:
         """Take one of the application's transitions, between steps if a turn is running, and wait for what follows."""
+        self._session.refuse_if_caller("A move")
+        id = inputs.message_id(message_id)
+        return await wait_or_withdraw(self._session, id, await self._move(id, trigger, payload))
+
+    @on_host_loop
+    async def submit_move(
+        self, trigger: str, payload: object = None, *, message_id: str | None = None
+    ) -> Ticket[Output]:
+        """`fire`, returning as soon as the request has been accepted."""
+        id = inputs.message_id(message_id)
+        return Ticket(self._session, id, await self._move(id, trigger, payload))
+
+    async def _move(self, id: str, trigger: str, payload: object) -> Sender:
         move = ev.MoveRequest(
             trigger, None if payload is None else inputs.as_json(payload, "payload")
         )
@@ -142,12 +164,8 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
                 raise InputError(f"The transition '{trigger}' takes no payload.")
             parse_payload(transition, to_json(move.payload or {}))
 
-        return await self._request(
-            ev.MessageAccepted(
-                message_id=inputs.message_id(message_id), move=move, when_busy="steer"
-            ),
-            check,
-        )
+        message = ev.MessageAccepted(message_id=id, move=move, when_busy="steer")
+        return await self._session.send(message, check=check)
 
     @on_host_loop
     async def start(self, *, redo: bool = False, message_id: str | None = None) -> Reply[Output]:
@@ -155,16 +173,22 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
 
         With `redo`, an action that was cut off runs again although it is not idempotent.
         """
-        overrides = ev.Overrides(redo=True) if redo else None
-        message = ev.MessageAccepted(message_id=inputs.message_id(message_id), overrides=overrides)
-        return await self._request(message, self._position)
-
-    async def _request(
-        self, message: ev.MessageAccepted, check: Callable[[], object]
-    ) -> Reply[Output]:
         self._session.refuse_if_caller("A move")
-        sender = await self._session.send(message, check=check)
-        return await wait_or_withdraw(self._session, message.message_id, sender)
+        id = inputs.message_id(message_id)
+        return await wait_or_withdraw(self._session, id, await self._start(id, redo))
+
+    @on_host_loop
+    async def submit_start(
+        self, *, redo: bool = False, message_id: str | None = None
+    ) -> Ticket[Output]:
+        """`start`, returning as soon as the request has been accepted."""
+        id = inputs.message_id(message_id)
+        return Ticket(self._session, id, await self._start(id, redo))
+
+    async def _start(self, id: str, redo: bool) -> Sender:
+        overrides = ev.Overrides(redo=True) if redo else None
+        message = ev.MessageAccepted(message_id=id, overrides=overrides)
+        return await self._session.send(message, check=self._position)
 
     # Closing.
 

@@ -52,7 +52,7 @@ const ROWS = {
     const title = head("User", withheld(session.withheld.includes(e.message_id)), about);
     return ["user", title, text(e.text), attachments(e, session)];
   },
-  Rewound: (e) => ["retry", head("Rewound", e.forced && tag("bad", "forced"), "to before", h("code", e.message_id))],
+  Rewound: (e) => ["retry", head("Went back", e.forced && tag("bad", "forced"), "to before", h("code", e.message_id))],
   RequestStopped: () => ["note", h("div.head", "A hook stopped the request, so what was new in it is withheld")],
   MessageChecked: () => ["note minor", h("div.head", "The hooks passed the message")],
   ModelResponded({ message, model, seconds, usage }) {
