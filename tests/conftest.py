@@ -3,6 +3,7 @@ import shutil
 import signal
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from agent_fsm import MemoryStore, ModelError, PostgresStore, SQLiteStore
 from agent_fsm.models.local.weights import SMALL_MODEL, find_weights
 from tests import services
 
-SLOW_FIXTURES = {"small_model", "chromium", "temporal"}
+SLOW_FIXTURES = {"small_model", "chromium", "temporal", "node"}
 
 
 def pytest_configure():
@@ -84,6 +85,15 @@ def temporal():
 def chromium():
     """The path of the browser."""
     return shutil.which("chromium") or shutil.which("chromium-browser") or missing("There is no chromium on PATH.")
+
+
+@pytest.fixture(scope="session")
+def node():
+    """The path of Node.js, once the chat clients have been installed from npm."""
+    found = shutil.which("node") or missing("There is no node on PATH.")
+    if not (Path(__file__).parent / "server/clients/node_modules").is_dir():
+        missing("The chat clients are not installed. Run `npm install` in tests/server/clients.")
+    return found
 
 
 @pytest.fixture(scope="session")
