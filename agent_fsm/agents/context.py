@@ -19,6 +19,9 @@ from agent_fsm.core.workflow.definition import Workflow
 Deps = TypeVar("Deps", default=Any)
 Data = TypeVar("Data", default=Any)
 
+NOT_OPEN = object()
+"""Stands for the value of an `open_deps` that is not open."""
+
 
 @dataclass(slots=True)
 class Scope:
@@ -26,6 +29,8 @@ class Scope:
 
     conversation_id: str
     conversation: Conversation
+    root: Conversation
+    """The conversation that has the labels: this one, or the outermost that it works for."""
     turn: Turn
     workflow: Workflow | None
     output_type: OutputType
@@ -34,6 +39,8 @@ class Scope:
     """With `call_id`, what the idempotency key is made from."""
     call_id: str
     progress: Callable[[str, str], None]
+    on_key: Callable[[], None] | None = None
+    """Called when the idempotency key is first read."""
     draft: Draft | None = None
     """The call's copy of the workflow's data, made when it first asks."""
 
@@ -52,8 +59,15 @@ class Context(Generic[Deps, Data]):
 
     @property
     def deps(self) -> Deps:
-        """The agent's `deps`: the application's database, clients and so on."""
+        """What the agent's `open_deps` gave, or else its `deps`: the application's database, clients and so on."""
+        if self._scope.deps is NOT_OPEN:
+            raise ConfigurationError("There are no deps, as open_deps is not open for this turn.")
         return cast(Deps, self._scope.deps)
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        """A copy of the conversation's labels as they are now. A child has its parent's."""
+        return dict(self._scope.root.labels)
 
     @property
     def conversation_id(self) -> str:
@@ -82,6 +96,9 @@ class Context(Generic[Deps, Data]):
         """A UUID that is the same whenever this call or action runs again, and differs for any other."""
         from uuid import NAMESPACE_OID, uuid5
 
+        on_key, self._scope.on_key = self._scope.on_key, None
+        if on_key:
+            on_key()
         origin = self._scope.origin
         name = f"{origin.message_id} {origin.seq} {origin.time} {self._scope.call_id}"
         return str(uuid5(NAMESPACE_OID, name))
