@@ -291,7 +291,9 @@ async def test_edits_and_regenerations(chat_with, protocol):
     refused(await chat.post(protocol.edit(protocol.question("m1", " "))), 400, "empty")
     assert await chat.answer(protocol.regenerate(protocol.question("m1", "eins"))) == "Again."
     await chat.say("m2", "two")
-    assert await chat.answer(protocol.regenerate(protocol.question("m1", "eins"))) == "Once more."
+    earlier = protocol.regenerate(protocol.question("m1", "eins"))
+    refused(await chat.post(earlier), 409, "newer messages")
+    assert await chat.answer(earlier | {"messageId": "m1:answer", "state": {"lastTurn": "m2"}}) == "Once more."
     assert texts((await chat.machine()).history) == ["eins", "Once more."]
     assert json.loads(await chat.history())["messages"][0]["id"] == "m1"
 

@@ -22,6 +22,8 @@ class Aim(Enum):
 
     SEND = auto()
     EDIT = auto()
+    REGENERATE_LAST = auto()
+    """The client takes it for the last question. If it is not, the client is out of date."""
     REGENERATE = auto()
 
 
@@ -71,8 +73,10 @@ async def _ask(view: View, question: Question, aim: Aim) -> None:
     # This checks it, so that an edit with a bad file rewinds nothing.
     said = inputs.build_message(question.id, question.text, {"files": files}, when_busy=None, holder=None).said()
     if exchange and said == _stored_words(view, exchange):
-        if aim is not Aim.REGENERATE or exchange.status in UNFINISHED:
+        if aim in (Aim.SEND, Aim.EDIT) or exchange.status in UNFINISHED:
             return
+        if aim is Aim.REGENERATE_LAST and id != next(reversed(view.exchanges())):
+            raise HTTPException(409, "The conversation has newer messages. Load it again.")
         if view.question(id, exchange):  # If it was withdrawn or withheld, it is sent again instead.
             await _rewind_what_follows(view, id)
             await machine.submit_regeneration()

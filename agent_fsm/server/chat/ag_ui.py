@@ -43,9 +43,10 @@ class AGUIRequest(ag.RunAgentInput, wire.Input):
         files = tuple(_link(part) for part in parts if not isinstance(part, ag.TextPart))
         is_last = asked is self.messages[-1]
         # A client that lacks the answer has either dropped it or never had it. Its state says which.
-        has_dropped = is_last and last_turn is not None and _field(self.state, "lastTurn") == last_turn
-        if has_dropped or _field(self.forwarded_props, "regenerate") is True:
+        if is_last and last_turn is not None and _field(self.state, "lastTurn") == last_turn:
             aim = Aim.REGENERATE
+        elif _field(self.forwarded_props, "regenerate") is True:
+            aim = Aim.REGENERATE_LAST
         else:
             aim = Aim.EDIT if is_last else Aim.SEND
         return Intent(Question(asked.id, text, files), aim, decisions)

@@ -83,7 +83,7 @@ class AISDKRequest(_Open):
         text = "\n\n".join(part.text for part in asked.parts if part.type == "text")
         files = tuple(Link(part.url, name=part.filename or "") for part in asked.parts if part.type == "file")
         if self.trigger == "regenerate-message":
-            aim = Aim.REGENERATE
+            aim = Aim.REGENERATE if self.message_id else Aim.REGENERATE_LAST
         else:
             aim = Aim.EDIT if self.message_id == asked.id else Aim.SEND
         return Intent(Question(asked.id, text, files), aim, decisions)

@@ -193,7 +193,7 @@ class View:
         for message in exchange.messages:
             if isinstance(message, AssistantMessage) and not message.withheld:
                 calls = [
-                    waiting.pop(call.id, None) or self._call(call, results.get(call.id))
+                    waiting.pop(call.id) if call.id in waiting else self._call(call, results.get(call.id))
                     for call in message.tool_calls
                     if self._is_shown(call)
                 ]
@@ -242,9 +242,8 @@ class View:
         """A user's copy of an error does not say."""
         turn = self.conversation.turn
         messages = chain(turn.early_results if turn else (), reversed(self.conversation.transcript.messages))
-        return next(each for each in messages if each.role == "tool" and each.call_id == call.id).text.startswith(
-            _DENIAL
-        )
+        result = next(each for each in messages if each.role == "tool" and each.call_id == call.id)
+        return result.text.startswith(_DENIAL)
 
 
 def words_of(exchange: Exchange) -> UserMessage | None:
