@@ -112,6 +112,7 @@ class View:
         self.conversation = machine._conversation
         self.attachments = f"{base}/{quote(id, safe='')}/attachments/"
         """What the link of each of its files begins with."""
+        self._read: tuple[int, dict[str | None, Exchange]] | None = None
 
     def see_to_work(self) -> None:
         """Have the host take up a turn that a dead process left, as it does for any sender that waits."""
@@ -162,6 +163,11 @@ class View:
 
     def exchanges(self) -> dict[str | None, Exchange]:
         """One for each question, by the client's id for it. None is for what the agent said before the first."""
+        if self._read is None or self._read[0] != self.conversation.seq:
+            self._read = self.conversation.seq, self._by_id()
+        return self._read[1]
+
+    def _by_id(self) -> dict[str | None, Exchange]:
         found: dict[str | None, Exchange] = {}
         corrected = self._corrected()
         for exchange in shown.visible_exchanges(self.access, self.machine.agent, self.conversation):
