@@ -74,5 +74,5 @@ if __name__ == "__main__":
     with asyncio.Runner() as runner:
         for block in blocks(Path(sys.argv[1])):
             code = compile(block, sys.argv[1], "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            if inspect.iscoroutine(running := eval(code, globals())):
-                runner.run(running)
+            if inspect.iscoroutine(awaitable := eval(code, globals())):
+                runner.run(awaitable)

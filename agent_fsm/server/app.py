@@ -24,6 +24,7 @@ from agent_fsm.log import log
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.server import wire
 from agent_fsm.server.access import Identify
+from agent_fsm.server.chat.routes import ChatRoutes
 from agent_fsm.server.commands import Commands
 from agent_fsm.server.guard import Guard, Rules
 from agent_fsm.server.openapi import Description
@@ -61,8 +62,10 @@ def create_app(
         raise ConfigurationError(f"max_body_bytes must be a whole number of at least 1, not {max_body_bytes!r}.")
     if identify:
         require_label_index(host.store)
-    # Each object's @route methods are served and documented. The chat protocols' object belongs here too.
-    operations = operations_of(Commands(host), Queries(host.store, workflow_of, host), Streams(host.store, host))
+    # Each object's @route methods are served and documented.
+    operations = operations_of(
+        Commands(host), Queries(host.store, workflow_of, host), Streams(host.store, host), ChatRoutes(host)
+    )
     rules = Rules(token, trusted_hosts, identify, origins)
     return _assemble(operations, rules, max_body_bytes, lambda _: running(host))
 

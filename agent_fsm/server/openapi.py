@@ -32,6 +32,12 @@ class _Untitled(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
+    def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
+        """A tag must be sent even if its model has a default for it, as AG-UI's do."""
+        described = super().tagged_union_schema(schema)
+        tag = described.get("discriminator", {}).get("propertyName")
+        return described | {"required": [tag]} if tag else described
+
 
 class Description:
     """Serves the document of some routes, and of its own."""

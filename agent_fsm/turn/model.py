@@ -55,6 +55,7 @@ class _Attempt:
         self._started = run.session.clock.now()
         self._text: list[str] = []
         self._reasoning: list[str] = []
+        run.written = self.number, self._reasoning, self._text
 
     def text(self, delta: str, /) -> None:
         if not self.is_held:

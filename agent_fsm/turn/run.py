@@ -69,6 +69,8 @@ class Run:
         """Those that a hook took out of the request."""
         self.ticket: Ticket | None = None
         """Its room for one call to a model that is in trouble."""
+        self.written: tuple[int, Sequence[str], Sequence[str]] = 0, (), ()
+        """The latest attempt's number, reasoning and text, for a reader that comes in mid reply."""
         self.partial_text = ""
         self.error: AgentError | None = None
         """The error that ended the turn, with its cause, which the journal does not keep."""

@@ -17,6 +17,8 @@ from tests.support import FailingStore, agent_for, echo
 
 NOTE = "data:text/plain;base64," + base64.b64encode(b"A note.").decode()
 NOTE_HASH = hashlib.sha256(b"A note.").hexdigest()
+UI_MESSAGE = {"id": "m1", "role": "user", "parts": [{"type": "text", "text": "Other"}]}
+AG_UI_MESSAGE = {"id": "m1", "role": "user", "content": "Other"}
 ALL = {"approve", "fire", "force"}
 
 # Every route, with who may call it and a valid body. A new route fails the tests until it has a row.
@@ -42,6 +44,11 @@ ROUTES = {
     ("POST", "/conversations/{id}/fire"): ("begins", {"trigger": "hold", "payload": {"note": ""}, "message_id": "m1"}),
     ("POST", "/conversations/{id}/start"): ("begins", {"message_id": "m1"}),
     ("PATCH", "/conversations/{id}/labels"): ("begins", {"labels": {"title": "Mine"}}),
+    ("GET", "/ai-sdk/{id}"): ("own", None),
+    ("GET", "/ai-sdk/{id}/stream"): ("empty", None),
+    ("GET", "/ag-ui/{id}"): ("own", None),
+    ("POST", "/ai-sdk"): ("begins", {"id": "ID", "messages": [UI_MESSAGE], "messageId": "m1"}),
+    ("POST", "/ag-ui"): ("begins", {"threadId": "ID", "runId": "r", "messages": [AG_UI_MESSAGE]}),
     ("POST", "/conversations/{id}/fork"): ("operator", {}),
     ("GET", "/conversations/{id}/events"): ("operator", None),
     ("GET", "/conversations/{id}/view"): ("operator", None),
@@ -86,14 +93,15 @@ async def test_no_route_tells_another_user_that_a_conversation_exists(serve, sig
     bobs = [await sign_in(server, "bob", ALL) for server in (full, empty)]
 
     for method, path in sorted(routes_of(full.app)):
-        kind, body = ROUTES[method, path]
-        body = {"id": approval["id"]} if body == {"id": "APPROVAL"} else body
+        kind, shape = ROUTES[method, path]
+        shape = {"id": approval["id"]} if shape == {"id": "APPROVAL"} else shape
         for id in ("chat", stored, f"../{stored}", f"{stored}/{approval['id']}"):
+            body = shape and {key: id if value == "ID" else value for key, value in shape.items()}
             url = path.format(id=quote(id, safe=""), hash=NOTE_HASH).replace("/static", "/static/main.js")
             assert (await full.request(method, url, json=body)).status_code == 401, url
             seen, expected = [await bob.request(method, url, json=body) for bob in bobs]
             assert (seen.status_code, seen.text) == (expected.status_code, expected.text), url
-            assert seen.status_code == {"operator": 403, "own": 404}.get(kind, 200), (url, seen.text)
+            assert seen.status_code == {"operator": 403, "own": 404, "empty": 204}.get(kind, 200), (url, seen.text)
             for server in (full, empty):
                 await server.host.archive.delete_labelled({"owner": "bob"})
     assert list(await full.host.store.read(stored)) == journal
