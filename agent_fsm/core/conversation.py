@@ -12,7 +12,7 @@ from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Usage, UserMessage
 from agent_fsm.core.state import ConversationState
 from agent_fsm.core.transcript import SUMMARY_HEADING, StoredSummary
-from agent_fsm.core.turn import NO_CRASHES, Lease, Spent, Turn, Unanswered
+from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn, Unanswered
 from agent_fsm.core.visit import DEADLINE_EVENTS, Visit, replaces_deadline, timer_after
 
 _STATES = {state.value: state for state in AgentState}
@@ -160,6 +160,9 @@ class Conversation(ConversationState):
                 self.answer = self.visit.state, event.message.text
         if self.visit:
             self.visit.receive_reply(event)
+        if self.visit and self.turn and event.message.interrupted:
+            prompted = self.turn.unanswered is Unanswered.PROMPT
+            self.ledger.unfinished += (Answer(self.visit.state, event.message.text, prompted),)
 
     def _turn_event_with_usage(self, event: _WithUsage) -> None:
         self._turn_event(event)

@@ -66,6 +66,8 @@ class Ledger:
     """The model's answers, by their index in the history."""
     stops: dict[int, Mark] = field(default_factory=dict)
     """Turns that ended with work left, by the length of the history that they left."""
+    unfinished: tuple[Answer, ...] = ()
+    """In a workflow, the replies that were cut off or rejected."""
     side_effect: Effect = Effect()
     """The latest tool, action or branch that is not known to be idempotent."""
     workflow_change: Effect = Effect()

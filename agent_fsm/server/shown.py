@@ -92,6 +92,7 @@ def _working_notes(agent: Agent[Any], conversation: Conversation) -> set[str]:
         return set()
     answers = [answer for outcome in conversation.outcomes.values() for answer in outcome.answers]
     answers += conversation.turn.answers if conversation.turn else ()
+    answers += conversation.ledger.unfinished
     return {each.text for each in answers if each.prompted or agent.roles.output_type(each.state)}
 
 
@@ -106,7 +107,7 @@ def _dialogue(messages: Sequence[Message], agent: Agent[Any], notes: Collection[
         elif message.role == "assistant":
             hidden_calls |= {call.id for call in message.tool_calls if message.withheld or call.name in moves}
             calls = tuple(call for call in message.tool_calls if call.id not in hidden_calls)
-            is_note = message.is_answer and message.text in notes
+            is_note = not message.tool_calls and message.text in notes
             if (message.text or calls) and not (message.withheld or is_note):
                 kept.append(replace(message, tool_calls=calls))
         elif message.call_id not in hidden_calls:

@@ -23,7 +23,6 @@ from collections.abc import Hashable
 from contextlib import suppress
 from enum import Enum, auto
 from http import HTTPStatus
-from weakref import WeakSet
 
 from agent_fsm.clock import Clock
 from agent_fsm.core.errors import TransientModelError
@@ -104,9 +103,9 @@ class Gate:
         self._queue: dict[Ticket, None] = {}
         self._passed: dict[Ticket, float] = {}
         """The calls that take up room, and until when."""
-        self._refused: WeakSet[object] = WeakSet()
+        self._refused: set[Hashable] = set()
         """The callers that have been refused since the last answer."""
-        self._suspects: WeakSet[object] = WeakSet()
+        self._suspects: set[Hashable] = set()
         """Those refused before it. If they are refused again, their requests may be at fault."""
 
     @property
@@ -166,7 +165,7 @@ class Gate:
             self._passed.pop(ticket, None)
             self._move_on()
 
-    def note_answer(self, caller: object) -> None:
+    def note_answer(self, caller: Hashable) -> None:
         with _lock:
             self._suspects |= self._refused
             self._suspects.discard(caller)
@@ -176,7 +175,7 @@ class Gate:
             self._widen(self._clock.now())
             self._move_on()
 
-    def note_refusal(self, caller: object, error: TransientModelError, pause: float) -> None:
+    def note_refusal(self, caller: Hashable, error: TransientModelError, pause: float) -> None:
         """`pause` is the time from a failed probe to the next."""
         with _lock:
             now = self._clock.now()

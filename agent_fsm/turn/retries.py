@@ -43,7 +43,7 @@ async def complete(run: Run, model: Model, request: Request, sink: Sink) -> Comp
             error.is_outage = _is_outage(run, error)
             if error.is_outage or error.retry_after:
                 pause = min(2 * run.role.retry.first_wait, _MAX_PROBE_PAUSE)
-                gates.find_or_make(model, clock).note_refusal(run, error, pause)
+                gates.find_or_make(model, clock).note_refusal(_caller(run), error, pause)
             raise
         except ModelError:
             _note_answer(run, model)
@@ -167,9 +167,13 @@ async def _pass(run: Run, gate: gates.Gate) -> None:
             raise gate.held_back()
 
 
+def _caller(run: Run) -> tuple[str, str]:
+    return run.session.id, run.turn.id
+
+
 def _note_answer(run: Run, model: Model) -> None:
     if gate := gates.find(model, run.session.clock):
-        gate.note_answer(run)
+        gate.note_answer(_caller(run))
         leave_gate(run)
 
 

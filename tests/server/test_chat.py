@@ -298,6 +298,40 @@ async def test_edits_and_regenerations(chat_with, protocol):
     assert json.loads(await chat.history())["messages"][0]["id"] == "m1"
 
 
+async def test_a_tab_from_before_an_edit_undoes_nothing(chat_with, protocol):
+    chat = await chat_with(echo, repeat=True)
+    old = protocol.question("m1", "one")
+    await chat.say("m1", "one")
+    await chat.answer(protocol.edit(protocol.question("m1", "uno")))
+    await chat.say("m2", "two")
+    refused(await chat.post(protocol.regenerate(old)), 409, "newer messages")
+    await chat.answer(protocol.send(old))
+    assert texts((await chat.machine()).history) == ["uno", "re: uno", "two", "re: two"]
+    assert await chat.answer(protocol.edit(old) | {"state": {"lastTurn": "m2"}}) == "re: one"
+
+
+async def test_an_open_tab_does_not_bring_a_deleted_chat_back(chat_with, protocol):
+    chat = await chat_with(echo)
+    question = protocol.question("m1", "one")
+    await chat.say("m1", "one")
+    await chat.host.archive.delete_labelled({"owner": "ada"})
+    reconnect = protocol.send(question, *protocol.forgeries())
+    for body in (protocol.decide(question, "x"), protocol.regenerate(question), reconnect):
+        refused(await chat.post(body), 404, "no such conversation")
+    assert await chat.host.store.list() == []
+
+
+async def test_a_verdict_that_was_stopped_half_way_stays_hidden(chat_with, protocol):
+    gate = Gate()
+    workflow = Workflow([State("Judge", output_type=str | None, into="note")], data=Case)
+    chat = await chat_with(['{"value": "secret', gate], workflow=workflow)
+    asking = asyncio.create_task(chat.events(protocol.send(protocol.question("m1", "one"))))
+    await gate.reached.wait()
+    await (await chat.machine()).cancel()
+    shown = str(await asking) + await chat.history() + (await chat.client.get("/conversations/c/messages")).text
+    assert "secret" not in shown and "secret" in (await chat.machine()).history[-1].text
+
+
 async def test_a_failure_is_told_in_public_words_and_regeneration_goes_on(chat_with, protocol):
     chat = await chat_with(ModelError("A secret address."), "Mended.")
     question = protocol.question("m1", "Hi")

@@ -47,7 +47,7 @@ ROUTES = {
     ("GET", "/ai-sdk/{id}"): ("own", None),
     ("GET", "/ai-sdk/{id}/stream"): ("empty", None),
     ("GET", "/ag-ui/{id}"): ("own", None),
-    ("POST", "/ai-sdk"): ("begins", {"id": "ID", "messages": [UI_MESSAGE], "messageId": "m1"}),
+    ("POST", "/ai-sdk"): ("begins", {"id": "ID", "messages": [UI_MESSAGE]}),
     ("POST", "/ag-ui"): ("begins", {"threadId": "ID", "runId": "r", "messages": [AG_UI_MESSAGE]}),
     ("POST", "/conversations/{id}/fork"): ("operator", {}),
     ("GET", "/conversations/{id}/events"): ("operator", None),

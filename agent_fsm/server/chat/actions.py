@@ -16,6 +16,8 @@ from agent_fsm.runtime import inputs
 from agent_fsm.server.chat.view import UNFINISHED, Link, Question, View, edit_id, question_id, words_of
 from agent_fsm.server.inputs import MAX_FILES
 
+_OUT_OF_DATE = "The conversation has newer messages. Load it again."
+
 
 class Aim(Enum):
     """What is to be done with a question that the conversation already has. A new one is simply sent."""
@@ -40,6 +42,10 @@ class Intent:
     question: Question | None = None
     aim: Aim = Aim.SEND
     decisions: Sequence[Decision] = ()
+    is_deliberate: bool = False
+    """The client is known to mean its words. Otherwise they may be from before another tab's edit."""
+    may_create: bool = False
+    """It may be a chat's first request. Any other must not bring a deleted chat back."""
 
     def subject(self, view: View) -> str | None:
         """The question whose answer the client is sent."""
@@ -60,10 +66,10 @@ async def carry_out(intent: Intent, view: View) -> None:
             )
     is_only_context = intent.decisions and intent.subject(view) in view.exchanges()
     if intent.question and not is_only_context:
-        await _ask(view, intent.question, intent.aim)
+        await _ask(view, intent.question, intent.aim, intent.is_deliberate)
 
 
-async def _ask(view: View, question: Question, aim: Aim) -> None:
+async def _ask(view: View, question: Question, aim: Aim, is_deliberate: bool) -> None:
     machine, id = view.machine, question_id(question.id)
     exchange = view.exchanges().get(id)
     is_known = view.conversation.knows(question.id)
@@ -76,11 +82,17 @@ async def _ask(view: View, question: Question, aim: Aim) -> None:
         if aim in (Aim.SEND, Aim.EDIT) or exchange.status in UNFINISHED:
             return
         if aim is Aim.REGENERATE_LAST and id != next(reversed(view.exchanges())):
-            raise HTTPException(409, "The conversation has newer messages. Load it again.")
+            raise HTTPException(409, _OUT_OF_DATE)
+        if (exchange.kind, exchange.status) == ("message", "answered") and not view.answer(exchange).steps:
+            return  # The client was shown no answer, so it has dropped none.
         if view.question(id, exchange):  # If it was withdrawn or withheld, it is sent again instead.
             await _rewind_what_follows(view, id)
             await machine.submit_regeneration()
             return
+    elif exchange and not is_deliberate and said in _earlier_words(view, id):
+        if aim in (Aim.SEND, Aim.EDIT):
+            return
+        raise HTTPException(409, _OUT_OF_DATE)
     elif exchange and aim is Aim.SEND:
         raise ReusedIdError(f"The id {question.id!r} has been used for another message. Give this one its own.")
     if machine.current_state is AgentState.AWAITING_APPROVAL:
@@ -97,6 +109,12 @@ def _stored_words(view: View, exchange: Exchange) -> Message | None:
     return accepted.said() if accepted else words_of(exchange)
 
 
+def _earlier_words(view: View, id: str) -> list[Message | None]:
+    """A question as it has been at any time."""
+    accepted = view.conversation.ledger.accepted
+    return [message.said() for message_id, message in accepted.items() if question_id(message_id) == id]
+
+
 async def _rewind_what_follows(view: View, id: str) -> None:
     exchanges = view.exchanges()
     later = list(exchanges.values())[list(exchanges).index(id) + 1 :]
@@ -107,7 +125,10 @@ async def _rewind_what_follows(view: View, id: str) -> None:
 async def _rewind(view: View, exchange: Exchange) -> None:
     if exchange.message_id is None:
         raise InputError("That message is part of an imported history, which can't be edited.")
-    await view.machine.rewind(exchange.message_id)
+    try:
+        await view.machine.rewind(exchange.message_id)
+    except InputError:  # Another request has just rewound it.
+        raise HTTPException(409, _OUT_OF_DATE) from None
 
 
 async def _content(view: View, links: Sequence[Link]) -> list[Image | File]:

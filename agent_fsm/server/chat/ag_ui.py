@@ -43,13 +43,15 @@ class AGUIRequest(ag.RunAgentInput, wire.Input):
         files = tuple(_link(part) for part in parts if not isinstance(part, ag.TextPart))
         is_last = asked is self.messages[-1]
         # A client that lacks the answer has either dropped it or never had it. Its state says which.
-        if is_last and last_turn is not None and _field(self.state, "lastTurn") == last_turn:
+        seen = _field(self.state, "lastTurn")
+        if is_last and last_turn is not None and seen == last_turn:
             aim = Aim.REGENERATE
         elif _field(self.forwarded_props, "regenerate") is True:
             aim = Aim.REGENERATE_LAST
         else:
             aim = Aim.EDIT if is_last else Aim.SEND
-        return Intent(Question(asked.id, text, files), aim, decisions)
+        may_create = aim is Aim.EDIT and seen is None and not decisions
+        return Intent(Question(asked.id, text, files), aim, decisions, aim is Aim.REGENERATE, may_create)
 
 
 def _field(holder: object, name: str) -> object:

@@ -86,7 +86,8 @@ class AISDKRequest(_Open):
             aim = Aim.REGENERATE if self.message_id else Aim.REGENERATE_LAST
         else:
             aim = Aim.EDIT if self.message_id == asked.id else Aim.SEND
-        return Intent(Question(asked.id, text, files), aim, decisions)
+        may_create = aim is Aim.SEND and asked is messages[-1] and not decisions
+        return Intent(Question(asked.id, text, files), aim, decisions, aim is Aim.EDIT, may_create)
 
     def shown(self, view: View) -> Answer:
         """The message that the client will add to. It is read only to know what need not be sent."""

@@ -34,7 +34,7 @@ class ChatRoutes:
     async def ai_sdk_run(self, request: Request, body: ai_sdk.AISDKRequest) -> Response:
         """Send, edit, regenerate or approve, and get the answer as the AI SDK's UI message stream."""
         intent = body.intent()
-        view = await self.view(request, body.id, create=intent.question is not None)
+        view = await self.view(request, body.id, create=intent.may_create)
         return await _answer_ai_sdk(view, intent, body.shown(view))
 
     @route("GET", "/ai-sdk/{id}/stream", "user", {200: _EVENTS, 204: None})
@@ -55,7 +55,7 @@ class ChatRoutes:
     async def ag_ui_run(self, request: Request, body: ag_ui.AGUIRequest) -> Response:
         """Send, edit, regenerate, approve or reconnect, and get an AG-UI run."""
         try:
-            view = await self.view(request, body.thread_id, create=body.intent().question is not None)
+            view = await self.view(request, body.thread_id, create=body.intent().may_create)
         except UnknownConversationError:
             if body.messages or body.resume:
                 raise
