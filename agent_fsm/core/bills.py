@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any, Final, Literal, TypeAlias, cast
 
-from pydantic_core import CoreSchema, core_schema
-
 from agent_fsm.core import price_list
 from agent_fsm.core.price_list import Calls
 
@@ -32,7 +30,9 @@ Bill: TypeAlias = Flat | _Sum
 
 
 class _StoredFlat:
-    def __get_pydantic_core_schema__(self, _: object, handler: Any) -> CoreSchema:
+    def __get_pydantic_core_schema__(self, _: object, handler: Any) -> dict[str, Any]:
+        from pydantic_core import core_schema
+
         schema: dict[str, Any] = handler.generate_schema(Flat)
         return schema | {"serialization": core_schema.plain_serializer_function_ser_schema(flatten)}
 

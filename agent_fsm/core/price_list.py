@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from pydantic import Field
+from annotated_types import Ge, Le
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -32,9 +32,9 @@ class Calls(NamedTuple):
     """A base URL, or a provider's name."""
     names: tuple[str, ...]
     """The first of these that the vendor lists is the model."""
-    period: Annotated[int, Field(ge=0, le=10**8)]
+    period: Annotated[int, Ge(0), Le(10**8)]
     """Of PERIOD_SECONDS since 1970."""
-    number: Annotated[int, Field(ge=1)]
+    number: Annotated[int, Ge(1)]
     input_tokens: int
     output_tokens: int
     cached_tokens: int

@@ -168,4 +168,4 @@ def test_help_imports_nothing_slow():
     done = subprocess.run(run, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "conversations" in done.stdout and "typer" in imported
-    assert not imported & {"openai", "rich.console", "structlog", "agent_fsm.cli.chat"}
+    assert not imported & {"openai", "pydantic", "rich.console", "structlog", "agent_fsm.cli.chat"}
