@@ -22,6 +22,9 @@ from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import ToolCall, ToolResult, well_formed
 from agent_fsm.core.turn import Turn
 
+DENIAL = "Not run: approval was denied."
+"""How the result of a denied call begins."""
+
 
 def work_in_hand(conversation: Conversation) -> ev.MessageAccepted | None:
     """The message that makes a conversation busy, and that a cancel or an interrupt is aimed at.

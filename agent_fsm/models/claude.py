@@ -9,14 +9,13 @@ from zlib import crc32
 
 from agent_fsm.core.attachments import data_url
 from agent_fsm.core.errors import ConfigurationError, ModelError, TruncatedError
-from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, UserMessage
+from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, UserMessage, has_attachments
 from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage
 from agent_fsm.models.caching import MARK
 from agent_fsm.models.claude_history import Turns, assistant_blocks, marked, text_block, unpaired_ids, without
 from agent_fsm.models.claude_reader import MessagesReader, paused_reply
 from agent_fsm.models.data import Json, as_object, serialise
 from agent_fsm.models.endpoint import AnthropicEndpoint
-from agent_fsm.models.media import has_media
 from agent_fsm.models.remote import CACHE, ECHO, Body, RemoteModel, legal_name
 
 MAX_PAUSES = 5
@@ -152,7 +151,7 @@ class AnthropicMessages(RemoteModel):
     def _result(self, call_id: str, content: str | list[Json], result: ToolResult) -> Json:
         block: Json = {"type": "tool_result", "tool_use_id": legal_name(call_id), "content": content}
         # An error may hold only text. Its text says what it is anyway.
-        return block | {"is_error": True} if result.is_error and not has_media(result) else block
+        return block | {"is_error": True} if result.is_error and not has_attachments(result) else block
 
     def _add_history(self, body: Body, request: Request, refused: frozenset[str]) -> None:
         fields, paused = body.fields, paused_reply(request)

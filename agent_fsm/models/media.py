@@ -5,11 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from agent_fsm.core.attachments import Attachment, data_url
-from agent_fsm.core.messages import Message, ToolResult, UserMessage
-
-
-def has_media(message: Message) -> bool:
-    return message.role != "assistant" and bool(message.images or message.files)
+from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments
 
 
 def file_fields(file: Attachment) -> dict[str, str]:
@@ -28,7 +24,7 @@ def hide_media(messages: Sequence[Message]) -> Iterator[Message]:
     """
     newest = next((message for message in reversed(messages) if message.role == "user"), None)
     for message in messages:
-        if message.role != "assistant" and message is not newest and has_media(message):
+        if message is not newest and has_attachments(message):
             labels = [f"{len(message.images)} image(s)"] if message.images else []
             note = f"[Not shown, as the model can't take it: {', '.join([*labels, *map(_label, message.files)])}]"
             message = replace(message, text=_noted(message.text, note), images=(), files=())
@@ -41,7 +37,7 @@ def move_media_out_of_results(messages: Sequence[Message]) -> Iterator[Message]:
         images: tuple[str, ...] = ()
         files: tuple[Attachment, ...] = ()
         for message in neighbours:
-            if isinstance(message, ToolResult) and has_media(message):
+            if isinstance(message, ToolResult) and has_attachments(message):
                 labels = [f"image {n}" for n, _ in enumerate(message.images, len(images) + 1)]
                 labels += [f"file {n} ({_label(file)})" for n, file in enumerate(message.files, len(files) + 1)]
                 images, files = images + message.images, files + message.files

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic_core import from_json
 
 from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
-from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
+from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, has_attachments
 from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage, named_tool, require_named_tool
 from agent_fsm.models.data import Json, serialise
 from agent_fsm.models.deadline import Activity, Deadline
 from agent_fsm.models.endpoint import Endpoint
-from agent_fsm.models.media import has_media, move_media_out_of_results
+from agent_fsm.models.media import move_media_out_of_results
 from agent_fsm.models.ollama import OllamaCheck
 from agent_fsm.models.pool import Pool
 from agent_fsm.models.reader import Reader
@@ -113,7 +113,7 @@ class RemoteModel(ABC):
     def _result(self, call_id: str, content: str | list[Json], result: ToolResult) -> Json: ...
 
     def _user(self, message: UserMessage) -> list[Json]:
-        content = self._content(message.text, message) if has_media(message) else message.text
+        content = self._content(message.text, message) if has_attachments(message) else message.text
         return [{"role": "user", "content": content}]
 
     def _amended(self, items: list[Json], refused: frozenset[str]) -> list[Json]:
@@ -256,7 +256,7 @@ class RemoteModel(ABC):
             cached = getattr(message, "_wire", None)
             if cached is not None and cached[0] == key:
                 wire = cached[1]
-            elif role == "tool" and MEDIA_IN_RESULTS in refused and has_media(message):
+            elif role == "tool" and MEDIA_IN_RESULTS in refused and has_attachments(message):
                 # A message with media is never cached, so a history with none pays nothing for this.
                 return self._history(list(move_media_out_of_results(messages)), refused)
             else:
@@ -278,7 +278,7 @@ class RemoteModel(ABC):
         cached = getattr(message, "_wire", None)
         if cached is None or cached[0] != key:
             cached = (key, serialise(self._items(message, caller, refused))[1:-1])
-            if not has_media(message):
+            if not has_attachments(message):
                 object.__setattr__(message, "_wire", cached)
         return cached[1]
 
@@ -290,7 +290,7 @@ class RemoteModel(ABC):
             if isinstance(caller, AssistantMessage) and caller.origin == self.origin:
                 call_id = next((call.server_id for call in caller.tool_calls if call.id == call_id), None) or call_id
             text = _result_text(message)
-            return [self._result(call_id, self._content(text, message) if has_media(message) else text, message)]
+            return [self._result(call_id, self._content(text, message) if has_attachments(message) else text, message)]
         if not message.tool_calls and not message.text.strip():
             return []  # Interrupted before its first word. Servers refuse an empty message.
         ours = message.origin == self.origin
@@ -355,5 +355,5 @@ def _is_json_object(text: str) -> bool:
 
 
 def _result_text(result: ToolResult) -> str:
-    text = result.text if result.text.strip() or has_media(result) else "(no output)"
+    text = result.text if result.text.strip() or has_attachments(result) else "(no output)"
     return f"Error: {text}" if result.is_error and not text.startswith("Error") else text

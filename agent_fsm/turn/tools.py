@@ -88,7 +88,7 @@ async def _vet(
     decision = state.decision(call.id) if state.decisions else None
     if decision and not decision.approved:
         reason = decision.reason or ""
-        return decisions.refusal(call, f"Not run: approval was denied. {reason}".strip())
+        return decisions.refusal(call, f"{decisions.DENIAL} {reason}".strip())
     approved = state.changed_call or call
     if decision and decision.arguments is not None:
         edited = to_json(decision.arguments).decode()

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from agent_fsm.core.errors import ConfigurationError, ModelError
+from agent_fsm.core.messages import has_attachments
 from agent_fsm.models.base import Completion, ModelSettings, Request, Sink, require_named_tool
 from agent_fsm.models.local.guided import complete_guided
 from agent_fsm.models.local.server import Server, shared_server
 from agent_fsm.models.local.weights import DEFAULT_MODEL
-from agent_fsm.models.media import has_media, hide_media
+from agent_fsm.models.media import hide_media
 
 
 class LocalModel:
@@ -35,7 +36,7 @@ class LocalModel:
 
     async def complete(self, request: Request, sink: Sink) -> Completion:
         messages = list(hide_media(request.messages))
-        if any(map(has_media, messages)):
+        if any(map(has_attachments, messages)):
             raise ModelError(f"{self.name} reads only text. Send the message without its images and PDFs.")
         request = require_named_tool(request)  # llama.cpp takes a tool's name for "auto".
         server = await shared_server(self.spec, self.context_tokens)

@@ -93,7 +93,7 @@ class Encoder:
 
     def _opening(self) -> Iterator[ag.BaseEvent]:
         run = self._run
-        yield ag.RunStartedEvent(thread_id=run.thread_id, run_id=run.run_id, protocol_version=ag.PROTOCOL_VERSION)
+        yield _started(run)
         yield ag.StateSnapshotEvent(snapshot=_state(self._view))
         messages = _messages(self._view, {self._question_id: self._shown})
         ours = dict.fromkeys(each.id for each in messages)
@@ -175,7 +175,7 @@ class Encoder:
 
 def empty_run(run: AGUIRequest) -> Iterator[bytes]:
     """For a client that connects to a conversation that has not begun."""
-    yield _json(ag.RunStartedEvent(thread_id=run.thread_id, run_id=run.run_id, protocol_version=ag.PROTOCOL_VERSION))
+    yield _json(_started(run))
     yield _json(ag.RunFinishedEvent(thread_id=run.thread_id, run_id=run.run_id))
 
 
@@ -190,6 +190,10 @@ class AGUIHistory(BaseModel):
 def history(view: View) -> AGUIHistory:
     state = _state(view) | {"lastTurn": view.last_turn}
     return AGUIHistory(messages=_messages(view), state=state, interrupts=_interrupts(view))
+
+
+def _started(run: AGUIRequest) -> ag.BaseEvent:
+    return ag.RunStartedEvent(thread_id=run.thread_id, run_id=run.run_id, protocol_version=ag.PROTOCOL_VERSION)
 
 
 def _json(event: ag.BaseEvent) -> bytes:

@@ -92,10 +92,12 @@ class AISDKRequest(_Open):
     def shown(self, view: View) -> Answer:
         """The message that the client will add to. It is read only to know what need not be sent."""
         last = self._up_to_subject()[-1]
+        if last.role != "assistant":
+            return Answer()
         own = {call.id for each in view.machine.history if each.role == "assistant" for call in each.tool_calls}
         steps: list[Step] = []
         asks: list[Call] = []
-        for part in last.parts if last.role == "assistant" else ():
+        for part in last.parts:
             if part.type == "step-start" or not steps:
                 steps.append(Step())
             step = steps[-1]

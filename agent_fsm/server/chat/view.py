@@ -11,6 +11,7 @@ from urllib.parse import quote
 from pydantic_core import to_json
 
 from agent_fsm.core.attachments import Attachment
+from agent_fsm.core.decisions import DENIAL
 from agent_fsm.core.events import Approval
 from agent_fsm.core.exchanges import Exchange
 from agent_fsm.core.lifecycle import AgentState
@@ -24,8 +25,6 @@ from agent_fsm.server.access import Access
 Channel: TypeAlias = Literal["reasoning", "text"]
 CHANNELS: tuple[Channel, ...] = ("reasoning", "text")
 UNFINISHED = ("queued", "running", "paused")
-
-_DENIAL = "Not run: approval was denied."
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,7 +239,7 @@ class View:
         if result.withheld:
             return Call(call.id, call.name, call.arguments, CallState.FAILED, shown.TOOL_FAILED)
         if result.is_error and self._was_denied(call):
-            return Call(call.id, call.name, call.arguments, CallState.DENIED, _DENIAL)
+            return Call(call.id, call.name, call.arguments, CallState.DENIED, DENIAL)
         state = CallState.FAILED if result.is_error else CallState.ANSWERED
         return Call(call.id, call.name, call.arguments, state, result.text, self.links(result))
 
@@ -249,7 +248,7 @@ class View:
         turn = self.conversation.turn
         messages = chain(turn.early_results if turn else (), reversed(self.conversation.transcript.messages))
         result = next(each for each in messages if each.role == "tool" and each.call_id == call.id)
-        return result.text.startswith(_DENIAL)
+        return result.text.startswith(DENIAL)
 
 
 def words_of(exchange: Exchange) -> UserMessage | None:
