@@ -76,6 +76,25 @@ class Watched:
         return allowed
 
 
+class Ranked:
+    """An Ownership that takes a turn from a live host of lower rank.
+
+    Give one to every host on the store. The store's own would count this host as dead, and take the turn back.
+    """
+
+    def __init__(self, rank):
+        self._rank = rank
+
+    async def name(self):
+        return str(self._rank)
+
+    async def may_take(self, conversation_id, claimant):
+        return claimant is None or int(claimant) <= self._rank
+
+    async def aclose(self):
+        pass
+
+
 class FailingStore(MemoryStore):
     """Refuses the appends that hold a kind of event or, if `lands`, stores them and then reports failure."""
 

@@ -57,7 +57,8 @@ class AgentHost(Generic[Output]):
         max_turns: Turns that may run at once. The rest wait, and conversations take turns fairly.
         max_idle: Idle conversations to keep in memory. Others are read from the store when needed.
         max_queue: Messages that may wait in one conversation.
-        ownership: Who may run a turn, if not whoever holds the store's lock.
+        ownership: Who may run a turn, if not whoever holds the store's lock. Hosts that share
+            conversations need the same policy, as one policy takes another's hosts for dead.
         dispatcher: What decides where turns run and when deadlines fire, if not this host.
     """
 

@@ -21,7 +21,7 @@ from agent_fsm import (
 )
 from agent_fsm.runtime import delivery
 from agent_fsm.testing import call
-from tests.support import FailingStore, Gate, Watched, agent_for, assert_sound, echo, texts, until
+from tests.support import FailingStore, Gate, Ranked, Watched, agent_for, assert_sound, echo, texts, until
 
 
 async def say(host, id, text, **options):
@@ -274,25 +274,24 @@ async def test_hosts_that_race_lose_and_repeat_nothing(store):
     assert_sound(await store.read("c"))
 
 
-async def test_a_new_epoch_fences_the_earlier_owner(store):
-    class Usurper:
-        async def name(self):
-            return "usurper"
-
-        async def may_take(self, conversation_id, claimant):
-            return True
-
-        async def aclose(self):
-            pass
-
+@pytest.mark.parametrize("hears_first", [False, True])
+async def test_a_new_epoch_fences_the_earlier_owner(store, hears_first):
     gate, ran = Gate(), []
     pay = tool(lambda: ran.append(1), name="pay")
-    async with AgentHost(agent_for([gate, call("pay")], tools=[pay]), store=store) as stale:
-        ticket = await (await stale.open("c")).submit("go")
+    async with AgentHost(agent_for([gate, call("pay")], tools=[pay]), store=store, ownership=Ranked(1)) as stale:
+        machine = await stale.open("c")
+        heard = machine.subscribe()
+        ticket = await machine.submit("go")
         await gate.reached.wait()
-        async with AgentHost(agent_for("mine"), store=store, ownership=Usurper()) as new:
+
+        async def answer(_):
+            while hears_first and not isinstance(await anext(heard), events.TurnResumed):
+                pass
+            gate.open()
+            return "mine"
+
+        async with AgentHost(agent_for(answer), store=store, ownership=Ranked(2)) as new:
             await new.recover()
-        gate.open()
         assert (await ticket).text == "mine"
     assert ran == []
     assert_sound(await store.read("c"))

@@ -9,7 +9,7 @@ import pytest
 from agent_fsm import AgentHost, Context, Hooks, MemoryStore, ModelError, State, Transition, Workflow, errors, tool
 from agent_fsm.stores import codec
 from agent_fsm.testing import FakeClock, call
-from tests.support import Gate, agent_for, assert_sound, machine_for, until
+from tests.support import Gate, Ranked, agent_for, assert_sound, machine_for, until
 
 USER = ContextVar("user", default=None)
 
@@ -73,22 +73,12 @@ async def test_a_crash_closes_it_and_recovery_opens_it():
 
 
 async def test_it_sees_a_takeover():
-    class Eager:
-        async def name(self):
-            return "eager"
-
-        async def may_take(self, *_):
-            return True
-
-        async def aclose(self):
-            pass
-
     db, store, gate = Database(), MemoryStore(), Gate()
     agent = agent_for(gate, "Done.")
-    async with AgentHost(agent.replace(open_deps=db.open), store=store) as first:
+    async with AgentHost(agent.replace(open_deps=db.open), store=store, ownership=Ranked(1)) as first:
         await (await first.open("c")).submit("Go.")
         await gate.reached.wait()
-        async with AgentHost(agent, store=store, ownership=Eager()) as second:
+        async with AgentHost(agent, store=store, ownership=Ranked(2)) as second:
             await second.recover()
     assert db.log == ["open", "TurnCancelledError", "close"]
 
