@@ -35,6 +35,7 @@ from agent_fsm.core.workflow.rules import never_after, only_after, only_between
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.chat import OpenAIChat
 from agent_fsm.models.claude import AnthropicMessages
+from agent_fsm.models.records import ModelCall
 from agent_fsm.models.responses import OpenAIResponses
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.host import AgentHost
@@ -78,6 +79,7 @@ __all__ = [
     "MemoryStore",
     "Message",
     "Model",
+    "ModelCall",
     "ModelError",
     "ModelSettings",
     "OpenAIChat",

@@ -10,6 +10,7 @@ from agent_fsm.core.errors import StoreError
 from agent_fsm.core.ledger import Effect, Mark, Outcome
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import AssistantMessage, Usage, UserMessage
+from agent_fsm.core.requests import RequestLog
 from agent_fsm.core.state import ConversationState
 from agent_fsm.core.transcript import SUMMARY_HEADING, StoredSummary
 from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn, Unanswered
@@ -149,7 +150,18 @@ class Conversation(ConversationState):
         self.turn.spent.usage += usage
         self.turn.spent.tokens += tokens
 
+    def _note_request(self, record: ev.RequestRecord) -> None:
+        self.requests = self.requests or RequestLog()
+        self.requests.apply(record)
+
+    def _model_failed(self, event: ev.ModelFailed | ev.SummaryFailed) -> None:
+        if event.request:
+            self._note_request(event.request)
+        self._turn_event_with_usage(event)
+
     def _responded(self, event: ev.ModelResponded) -> None:
+        if event.request:
+            self._note_request(event.request)
         if self.turn and event.message.is_answer:
             self.ledger.answers[len(self.transcript.messages)] = self._mark(self.turn)
         self._turn_event(event)
@@ -189,6 +201,8 @@ class Conversation(ConversationState):
             self.visit.prompt()
 
     def _summarised(self, event: ev.HistorySummarised) -> None:
+        if event.request:
+            self._note_request(event.request)
         text = SUMMARY_HEADING + event.text
         end = event.first or self.transcript.start_of(event.exchanges)
         self.transcript.keep_summary(
@@ -332,7 +346,7 @@ _FOLDS: dict[type[ev.Event], Any] = {
     ev.TurnStarted: Conversation._started,
     ev.MessageJoined: Conversation._joined,
     ev.ModelResponded: Conversation._responded,
-    ev.ModelFailed: Conversation._turn_event_with_usage,
+    ev.ModelFailed: Conversation._model_failed,
     ev.ToolFinished: Conversation._tool_finished,
     ev.UsageAdded: Conversation._turn_event_with_usage,
     ev.TimerSet: Conversation._nothing_more,
@@ -357,5 +371,5 @@ _FOLDS: dict[type[ev.Event], Any] = {
     **dict.fromkeys(DELIVERY_EVENTS, Conversation._delivery_event),
     ev.AgentAssigned: Conversation._nothing_more,
     ev.ToolFinishedLate: Conversation._nothing_more,
-    ev.SummaryFailed: Conversation._turn_event_with_usage,
+    ev.SummaryFailed: Conversation._model_failed,
 }

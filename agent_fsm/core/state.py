@@ -9,6 +9,7 @@ from agent_fsm.core.ledger import Ledger, Outcome
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import NO_USAGE, Message, Usage
 from agent_fsm.core.queue import Queue
+from agent_fsm.core.requests import RequestLog
 from agent_fsm.core.transcript import Transcript
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.visit import Visit
@@ -38,6 +39,7 @@ class ConversationState:
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     deliveries: Deliveries = NO_DELIVERIES
+    requests: RequestLog | None = None
     usage: Usage = NO_USAGE
     tokens: int = 0
     """Tokens that count against limits: those reported, and estimates for the rest."""

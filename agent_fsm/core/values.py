@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeAlias
+
+Shown: TypeAlias = tuple[int, int | None] | int
+"""Part of a request's messages: a slice of the history, or the number of a text that holds one message."""
 
 
 class Status(StrEnum):
@@ -79,6 +82,22 @@ class Omission:
     """Its index in the history."""
     chars: int | None = None
     """How much of its text is shown. None is all of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    """How a request differed from the one before. None means no change, and each int is a text's number."""
+
+    texts: tuple[str, ...] | None = None
+    """Those that no earlier request had. They are numbered from 0 through the whole journal."""
+    instructions: tuple[int, ...] | None = None
+    """A text for each paragraph."""
+    tools: tuple[int, ...] | None = None
+    options: int | None = None
+    """The model's name, the settings and the output schema."""
+    messages: tuple[Shown, ...] | None = None
+    kept: int | None = None
+    """How many parts of the last request's messages come before those."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,10 +90,14 @@ class View:
 
     def entries(self) -> dict[int, Message]:
         """The messages of the history that are in view, by index and in order."""
+        return dict(self._shown(self.places()))
+
+    def places(self) -> Iterator[int]:
+        """The index of every message that may be in view, in order."""
         transcript, first = self.transcript, self.first
         tasks = self.task | transcript.task(transcript.exchange_of(first))
-        kept = sorted(index for index in tasks if self.floor <= index < first)
-        return dict(self._shown([*kept, *range(first, self.end)]))
+        yield from sorted(index for index in tasks if self.floor <= index < first)
+        yield from range(first, self.end)
 
     def size(self) -> int:
         return size_of(self.messages())

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
+
+from pydantic_core import to_json
 
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, Usage
@@ -38,6 +41,12 @@ class Schema:
     """It keeps to the subset that servers can enforce, so they may be asked to."""
     wire: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
     """Serialised forms by wire format, so that a schema is serialised once."""
+
+    @cached_property
+    def as_json(self) -> str:
+        """Its fields, as the journal keeps them."""
+        fields = {"name": self.name, "description": self.description, "json_schema": dict(self.json_schema)}
+        return to_json({**fields, "strict": self.strict}).decode()
 
 
 @dataclass(frozen=True, slots=True)

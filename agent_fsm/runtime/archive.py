@@ -22,6 +22,7 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import is_storable_name
+from agent_fsm.models.records import ModelCall, model_calls
 from agent_fsm.runtime import export_format
 from agent_fsm.runtime.inputs import MAX_ID_CHARS, check_id
 from agent_fsm.stores.base import ConversationInfo, Query, Store, require_label_index
@@ -92,6 +93,10 @@ class Archive:
         ):
             return events
         raise UnknownConversationError(f"There is no conversation {id!r} in the store.")
+
+    async def model_calls(self, id: str) -> list[ModelCall]:
+        """Each call that a conversation made to a model, with the request that it sent."""
+        return list(model_calls(await self.events(id), f"Conversation {id!r}"))
 
     async def export(self, id: str, file: BinaryIO) -> None:
         """Write a conversation, and those of any agents that it called, as JSON Lines."""

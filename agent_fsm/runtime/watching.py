@@ -13,6 +13,7 @@ from agent_fsm.core.lifecycle import LIFECYCLE, AgentState
 from agent_fsm.core.messages import Message, Usage
 from agent_fsm.core.workflow.parts import Transition
 from agent_fsm.core.workflow.position import Position
+from agent_fsm.models.records import ModelCall, model_calls
 from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.subscriptions import Subscription
 
@@ -74,6 +75,11 @@ class Watching(Generic[Output]):
     def usage(self) -> Usage:
         """The sum over the whole conversation."""
         return self._conversation.usage
+
+    async def model_calls(self) -> list[ModelCall]:
+        """Each call to a model so far, with the request that it sent."""
+        events = await self._session.resources.store.read(self.id)
+        return list(model_calls(events, f"Conversation {self.id!r}"))
 
     def subscribe(
         self, after: int | None = None, *, deltas: bool = False

@@ -104,6 +104,7 @@ class _Finish:
     has_succeeded: bool = False
     """The tool did, whatever a hook has made of its result."""
     seconds: float | None = None
+    edited: bool | None = None
     outcome: Report | Pause | None = None
 
     def merge(self, conversation: Conversation) -> list[ev.Event]:
@@ -127,7 +128,10 @@ class _Finish:
         )
         if self.outcome.spending:
             run.account.clear(run.child_id(self.scope.call_id))
-        return [*changes, self.outcome.finished(self.result, self.seconds, run.turn.id)]
+        return [
+            *changes,
+            self.outcome.finished(self.result, self.seconds, run.turn.id, self.edited),
+        ]
 
 
 async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> tracing.ToolEnd:
@@ -148,6 +152,7 @@ async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> tracing.T
         finish.merge(run.conversation)
         unchecked, finish.result = finish.result, withheld_result(finish.result)
         finish.result = await apply_hooks(run, "after_tool", unchecked, item.call.id)
+        finish.edited = finish.result != unchecked or None
     return finish.result, report.error_type
 
 

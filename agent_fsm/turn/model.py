@@ -42,10 +42,12 @@ class _Attempt:
         "is_held",
         "model",
         "number",
+        "record",
     )
 
-    def __init__(self, run: Run, model: Model) -> None:
+    def __init__(self, run: Run, model: Model, record: ev.RequestRecord | None) -> None:
         self.model = model
+        self.record = record
         self.number = run.turn.attempts.made + 1
         self.is_held = bool(run.hooks("hold_answer"))
         """Nothing of the reply may be seen until the hooks have passed it."""
@@ -77,9 +79,8 @@ class _Attempt:
 
     def responded(self, message: AssistantMessage, **fields: Any) -> ev.ModelResponded:
         seconds = round(self._run.session.clock.now() - self._started, 4)
-        return ev.ModelResponded(
-            message, self.model.name, self.number, seconds, message_id=self._turn_id, **fields
-        )
+        fields.update(request=self.record, message_id=self._turn_id)
+        return ev.ModelResponded(message, self.model.name, self.number, seconds, **fields)
 
     def record_interrupted(self, request: Request, reported: Usage) -> None:
         """Keep the text that the user has already seen, which no hook has passed, and the cost."""
@@ -106,15 +107,15 @@ async def call_model(run: Run) -> None:
     transcript, trims = run.conversation.transcript, turn.attempts.trims
     view = recall(transcript, memory).trimmed(transcript.trim(model.name))
     tried = view.trimmed(transcript.trim_of(trims[-1])) if trims else view
-    request = await build_request(run, tried.messages())
+    request, record = await build_request(run, tried, model.name)
     run.raise_if_stopped()
-    attempt = _Attempt(run, model)
+    attempt = _Attempt(run, model, record)
     try:
         completion = await complete(run, model, request, attempt)
     except ModelError as error:
         if attempt.is_held:
             _drop_models_words(error)
-        record_failure(run, model, error, next_trim(view, turn, model.name, error))
+        record_failure(run, model, record, error, next_trim(view, turn, model.name, error))
     except BaseException as stop:
         attempt.record_interrupted(request, usage_before(stop))
         raise
@@ -146,7 +147,7 @@ async def _record_reply(
             raise
         if passed is not message:
             message = _with_ids(run, passed)
-            responded = replace(responded, message=message)
+            responded = replace(responded, message=message, edited=True)
     if attempt.is_held:
         attempt.release(message)
     try:

@@ -6,18 +6,44 @@ from dataclasses import replace
 from agent_fsm.agents.roles import output_instructions, output_schema
 from agent_fsm.core.attachments import data_url
 from agent_fsm.core.errors import ConfigurationError
-from agent_fsm.core.events import RequestStopped
+from agent_fsm.core.events import RequestRecord, RequestStopped
 from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments, well_formed
-from agent_fsm.core.view import clip
+from agent_fsm.core.view import View, clip
 from agent_fsm.core.workflow.position import Position
 from agent_fsm.models.base import ModelSettings, Request, Schema
+from agent_fsm.models.records import record_of
 from agent_fsm.turn.hooks import apply_hooks, apply_memory
 from agent_fsm.turn.interrupts import Interrupted
 from agent_fsm.turn.run import Run
 from agent_fsm.turn.tools import offered_tools
 
 
-async def build_request(run: Run, messages: Sequence[Message]) -> Request:
+class _Loader:
+    """Gives messages their attachments' bytes, and remembers what each copy was made from."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._sources: dict[int, tuple[Message, Message]] = {}
+
+    async def load(self, messages: Sequence[Message]) -> list[Message]:
+        loaded = await with_content(self._run, messages)
+        for new, old in zip(loaded, messages, strict=True):
+            if new is not old:
+                self._sources[id(new)] = new, self._source(old)
+        return loaded
+
+    def unloaded(self, request: Request) -> Request:
+        if not self._sources:
+            return request
+        return replace(request, messages=list(map(self._source, request.messages)))
+
+    def _source(self, message: Message) -> Message:
+        return self._sources.get(id(message), (message, message))[1]
+
+
+async def build_request(run: Run, view: View, model: str) -> tuple[Request, RequestRecord | None]:
+    """The request, and what the journal needs to rebuild it."""
+    messages, loader = view.messages(), _Loader(run)
     role = run.role
     instructions = await _instructions(run)
     tools = await _tools(run)
@@ -29,14 +55,16 @@ async def build_request(run: Run, messages: Sequence[Message]) -> Request:
     text = well_formed("\n\n".join(filter(None, instructions)))
     settings = _settings(run, tools) if role.settings.tool_choice else role.settings
     if callable(memory := role.memory or run.agent.memory):
-        messages = await with_content(run, await apply_memory(run, memory, messages))
+        messages = await loader.load(await apply_memory(run, memory, messages))
     elif run.conversation.transcript.has_files:
-        messages = await with_content(run, messages)
+        messages = await loader.load(messages)
     request = Request(text, messages, tools, output_schema(role.output), settings)
-    return await _checked(run, request) if run.hooks("before_model") else request
+    if run.hooks("before_model"):
+        request = await _checked(run, request, loader)
+    return request, record_of(run.conversation, model, loader.unloaded(request), view.places())
 
 
-async def _checked(run: Run, request: Request) -> Request:
+async def _checked(run: Run, request: Request, loader: _Loader) -> Request:
     given = replace(request, messages=tuple(request.messages))
     try:
         passed = await apply_hooks(run, "before_model", given)
@@ -46,7 +74,7 @@ async def _checked(run: Run, request: Request) -> Request:
     run.withdrawn_tools = {each.name for each in given.tools} - {each.name for each in passed.tools}
     if passed.messages is given.messages:
         return passed
-    return replace(passed, messages=await with_content(run, passed.messages))
+    return replace(passed, messages=await loader.load(passed.messages))
 
 
 async def _instructions(run: Run) -> list[str]:

@@ -32,10 +32,14 @@ class Report:
     idempotent: bool | None = None
     """True if it is an agent, and all that it ran is idempotent."""
 
-    def finished(self, result: ToolResult, seconds: float | None, turn_id: str) -> ToolFinished:
+    def finished(
+        self, result: ToolResult, seconds: float | None, turn_id: str, edited: bool | None = None
+    ) -> ToolFinished:
         spent = self.spending
         usage, estimate = (spent.usage, spent.estimate) if spent else (None, None)
-        return ToolFinished(result, seconds, usage, estimate, self.idempotent, message_id=turn_id)
+        return ToolFinished(
+            result, seconds, usage, estimate, self.idempotent, edited, message_id=turn_id
+        )
 
 
 async def report_of(

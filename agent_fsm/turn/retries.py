@@ -81,7 +81,13 @@ def leave_gate(run: Run) -> None:
         run.ticket = None
 
 
-def record_failure(run: Run, model: Model, error: ModelError, remedy: Sequence[ev.Event]) -> None:
+def record_failure(
+    run: Run,
+    model: Model,
+    request: ev.RequestRecord | None,
+    error: ModelError,
+    remedy: Sequence[ev.Event],
+) -> None:
     """Record a retry or a fallback. If neither applies, record the failure and raise it.
 
     A `remedy` changes the request, so the same model is tried again at once.
@@ -104,7 +110,15 @@ def record_failure(run: Run, model: Model, error: ModelError, remedy: Sequence[e
     )
     number = turn.attempts.made + 1
     failed = ev.ModelFailed(
-        failure, model.name, number, error.usage, wait, fallback, give_up_at, message_id=turn.id
+        failure,
+        model.name,
+        number,
+        error.usage,
+        wait,
+        fallback,
+        give_up_at,
+        request,
+        message_id=turn.id,
     )
     if wait is None:
         run.record(failed)

@@ -21,6 +21,7 @@ from agent_fsm.core.usage import NO_USAGE, Usage
 from agent_fsm.core.view import TOKEN_BYTES, View, attachment_names
 from agent_fsm.models.base import Completion, Model, ModelSettings, Request
 from agent_fsm.models.providers import resolve_model
+from agent_fsm.models.records import record_of
 from agent_fsm.turn.budgets import check_budgets
 from agent_fsm.turn.hooks import apply_hooks
 from agent_fsm.turn.request import with_content
@@ -56,6 +57,8 @@ class _Backlog:
         """That of all before `position`."""
         self.text = ""
         self.position = 0
+        self.request: ev.RequestRecord | None = None
+        """The record of the latest call, until an event has taken it."""
         self._offsets = [0]
         self._indexes = [view.first]
         """With `_offsets`, each place where the history can be cut, and where that is in the text."""
@@ -111,7 +114,9 @@ async def summarise(run: Run, policy: Summary, model: Model) -> None:
         await _fold(run, writer, backlog, max(2 * policy.after_tokens * TOKEN_BYTES, _LEAST_PIECE))
     except (ModelError, CallbackError, TurnCancelledError) as error:
         usage = error.usage if isinstance(error, ModelError) else None
-        run.record(ev.SummaryFailed(Failure.of(error), usage, message_id=run.turn.id))
+        run.record(
+            ev.SummaryFailed(Failure.of(error), usage, backlog.request, message_id=run.turn.id)
+        )
         await run.save()
     check_budgets(run)
 
@@ -125,7 +130,7 @@ async def _fold(run: Run, writer: Model, backlog: _Backlog, largest: int) -> Non
     while piece := backlog.piece(size):
         check_budgets(run)
         try:
-            completion = await _write(run, writer, backlog.summary, piece)
+            completion = await _write(run, writer, backlog, piece)
         except (ContextOverflowError, ContentFilterError, RefusalError) as error:
             size, refusals = len(piece) // 2, refusals + 1
             is_overflow = isinstance(error, ContextOverflowError)
@@ -148,16 +153,21 @@ async def _record(run: Run, backlog: _Backlog, piece: str, text: str, usage: Usa
     backlog.summary, end = well_formed(text.strip()), backlog.advance(piece)
     exchanges = transcript.exchange_of(end)
     first = None if transcript.starts[exchanges] == end else end
+    request, backlog.request = backlog.request, None
     run.record(
-        ev.HistorySummarised(backlog.summary, exchanges, usage, first, message_id=run.turn.id)
+        ev.HistorySummarised(
+            backlog.summary, exchanges, usage, first, request, message_id=run.turn.id
+        )
     )
     await run.save()
 
 
-async def _write(run: Run, writer: Model, summary: str, piece: str) -> Completion:
-    text = f"{SUMMARY_HEADING}{summary}\n\n{piece}" if summary else piece
+async def _write(run: Run, writer: Model, backlog: _Backlog, piece: str) -> Completion:
+    text = f"{SUMMARY_HEADING}{backlog.summary}\n\n{piece}" if backlog.summary else piece
     request = Request(_INSTRUCTIONS, (UserMessage(text.rstrip() or "."),), settings=_SETTINGS)
-    completion = await complete(run, writer, await _checked(run, request), _NoSink())
+    request = await _checked(run, request)
+    backlog.request = record_of(run.conversation, writer.name, request)
+    completion = await complete(run, writer, request, _NoSink())
     if not completion.message.text.strip():
         raise ModelError("The summary was empty.", usage=completion.usage)
     return completion

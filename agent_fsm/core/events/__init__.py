@@ -16,4 +16,5 @@ from agent_fsm.core.values import Deadline as Deadline
 from agent_fsm.core.values import MoveRequest as MoveRequest
 from agent_fsm.core.values import Omission as Omission
 from agent_fsm.core.values import Overrides as Overrides
+from agent_fsm.core.values import RequestRecord as RequestRecord
 from agent_fsm.core.values import Status as Status

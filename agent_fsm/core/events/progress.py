@@ -8,6 +8,7 @@ from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, ToolRe
 from agent_fsm.core.values import (
     Approval,
     Omission,
+    RequestRecord,
     Status,
 )
 
@@ -80,6 +81,10 @@ class ModelResponded(Event):
     usage: Usage = NO_USAGE
     estimated_tokens: int | None = None
     """What counts against token limits when the server reported no usage."""
+    request: RequestRecord | None = field(default=None, repr=False, compare=False)
+    """Here and on the other outcomes of a model call, what `model_calls` rebuilds its request from."""
+    edited: bool | None = field(default=None, repr=False, compare=False)
+    """True if a hook replaced the model's own reply, which is not kept."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +101,7 @@ class ModelFailed(Event):
     """The model that takes over for the rest of the turn, if this one is exhausted."""
     give_up_at: float | None = None
     """When the wait for an outage or a rate limit ends. Until then, the attempt may queue past `retry_in`."""
+    request: RequestRecord | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +131,7 @@ class HistorySummarised(Event):
     usage: Usage = NO_USAGE
     first: int | None = None
     """If it stands for steps of the next exchange too, the index in the history at which they end."""
+    request: RequestRecord | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +140,7 @@ class SummaryFailed(Event):
 
     error: Failure
     usage: Usage | None = None
+    request: RequestRecord | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +165,8 @@ class ToolFinished(Event):
     estimated_tokens: int | None = None
     idempotent: bool | None = field(default=None, repr=False, compare=False)
     """True if the tool is another agent, and all that it ran is idempotent."""
+    edited: bool | None = field(default=None, repr=False, compare=False)
+    """True if a hook replaced the tool's own result, which is not kept."""
 
 
 @dataclass(frozen=True, slots=True)
