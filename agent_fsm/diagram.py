@@ -11,7 +11,7 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -62,15 +62,25 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot", args=sys.argv
 
 
 class Diagram:
-    """A picture of a chart, with its current state and how often each edge was taken."""
+    """A picture of a chart, with its current state and how often each edge was taken.
 
-    def __init__(self, chart: Chart, current: str | None = None, path: Iterable[Move] = ()) -> None:
+    A state that has `notes` counts as visited, and shows them under its name.
+    """
+
+    def __init__(
+        self,
+        chart: Chart,
+        current: str | None = None,
+        path: Iterable[Move] = (),
+        notes: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         if current is not None and current not in chart.states:
             raise InputError(f"The {chart.name} chart has no state '{current}'. It has: {', '.join(chart.states)}.")
         self.chart = chart
         self.current = current
+        self._notes = notes or {}
         self._counts = [0] * len(chart.edges)
-        self._visited: set[str] = set()
+        self._visited = {name for state in self._notes for name in chart.paths.get(state, ())}
         for move, count in Counter((move.source, move.trigger, move.target) for move in path).items():
             # Edges that differ only in their guard can't be told apart by a move, so the first gets the count.
             if (index := chart.find(*move)) is not None:
@@ -201,7 +211,8 @@ class Diagram:
         return _lines(self.chart.edges[index].trigger + count)
 
     def _state_notes(self, state: str) -> list[str]:
-        return [line for note in self.chart.notes.get(state, ()) for line in _lines(note)]
+        notes = *self.chart.notes.get(state, ()), *self._notes.get(state, ())
+        return [line for note in notes for line in _lines(note)]
 
     def _head(self, edge: Edge) -> str:
         return self._nodes[edge.target] + (f"_{edge.history}" if edge.history else "")

@@ -115,6 +115,39 @@ def check(
 
 
 @app.command()
+def replay(
+    target: Annotated[str, _TARGET],
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILE]...", help="Exports, or Chat Completions messages as JSON, in place of a store."),
+    ] = None,
+    store: Store = None,
+    conversation: Annotated[
+        list[str] | None, Option("--conversation", "-c", metavar="ID", help="Only this one. Repeatable.")
+    ] = None,
+    label: Labels = None,
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="Only the N newest.")] = None,
+    live_from: Annotated[
+        int | None, Option(metavar="N", min=0, help="Have the real model answer from this event of one conversation.")
+    ] = None,
+    coverage: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw what was taken of the workflow, as .svg, .png, .mmd or .dot.")
+    ] = None,
+) -> None:
+    """Replay conversations on an agent, and report where it now behaves otherwise.
+
+    No model is called, no tool or action is run, and the store is not written to. The exit status is 1 if any
+    conversation diverges or can't be read, or if there is none.
+    """
+    import asyncio
+
+    from agent_fsm.cli.replay import Selection, replay_all
+
+    selection = Selection(files or [], store, conversation or [], label or [], limit)
+    raise typer.Exit(0 if asyncio.run(replay_all(target, selection, live_from, coverage)) else 1)
+
+
+@app.command()
 def serve(
     target: Annotated[str, _TARGET],
     store: Annotated[
@@ -189,6 +222,22 @@ def show(
     from agent_fsm.cli.timeline import show
 
     _run(show(id, store, follow=follow))
+
+
+@stored.command()
+def request(
+    id: Id,
+    at: Annotated[
+        int | None, Option(metavar="N", help="The model call at this event, as `show` numbers them. Default: the last.")
+    ] = None,
+    changes: Annotated[bool, Option("--changes", help="Print only how it differs from the call before.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False,
+    store: Store = None,
+) -> None:
+    """Print what a model was given: instructions, tools, settings and messages."""
+    from agent_fsm.cli.requests import show_request
+
+    _run(show_request(id, at, store, only_changes=changes, as_json=as_json))
 
 
 @stored.command()

@@ -24,11 +24,12 @@ from agent_fsm.cli import wording
 from agent_fsm.cli.keyboard import Keyboard, pasted_paths
 from agent_fsm.cli.loading import explain, load_agent, open_store
 from agent_fsm.cli.session import Session, narrowed
-from agent_fsm.cli.terminal import Screen, count, one_line
+from agent_fsm.cli.terminal import Screen, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.lifecycle import IDLE_STATES
+from agent_fsm.core.units import count
 from agent_fsm.ids import new_id
 from agent_fsm.runtime.assignment import Fit, wrong_agent_error
 from agent_fsm.runtime.host import AgentHost

@@ -8,9 +8,10 @@ from typing import Any
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.cli.loading import load_agent, named_store, open_archive
-from agent_fsm.cli.terminal import Screen, count, one_line
+from agent_fsm.cli.terminal import Screen, one_line
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConflictError, InputError
+from agent_fsm.core.units import count
 from agent_fsm.core.workflow.checks import suggestion
 from agent_fsm.core.workflow.data import read
 from agent_fsm.core.workflow.definition import Workflow

@@ -14,14 +14,15 @@ from pathlib import Path
 from agent_fsm.cli import wording
 from agent_fsm.cli.keyboard import Keyboard
 from agent_fsm.cli.loading import open_archive
-from agent_fsm.cli.terminal import Screen, count, one_line
+from agent_fsm.cli.terminal import Screen, one_line
 from agent_fsm.core.errors import InputError
+from agent_fsm.core.units import count
 from agent_fsm.stores.base import Query
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
-def _read_labels(given: Sequence[str]) -> dict[str, str]:
+def read_labels(given: Sequence[str]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for each in given:
         key, equals, value = each.partition("=")
@@ -33,7 +34,7 @@ def _read_labels(given: Sequence[str]) -> dict[str, str]:
 
 
 async def list_all(location: str | None, labels: Sequence[str] = ()) -> None:
-    query = Query(labels=_read_labels(labels) or None)
+    query = Query(labels=read_labels(labels) or None)
     async with open_archive(location, "read") as archive:
         infos = sorted([info async for info in archive.scan(query)], key=lambda info: -info.updated)
     rows = [
@@ -102,7 +103,7 @@ def delete(id: str | None, location: str | None, *, yes: bool, labels: Sequence[
     if id is not None and not labels:
         _delete_one(id, location, yes=yes)
     elif id is None and labels:
-        _delete_labelled(_read_labels(labels), location, yes=yes)
+        _delete_labelled(read_labels(labels), location, yes=yes)
     else:
         raise InputError("Give either a conversation's id or --label KEY=VALUE.")
 

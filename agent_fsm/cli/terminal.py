@@ -31,10 +31,6 @@ def one_line(text: str, limit: int | None = None) -> str:
     return shown if limit is None or len(text) <= limit else f"{shown}… ({len(text):,} characters)"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 class Screen:
     """Standard output or standard error. It reads no markup, and makes all that it is given printable."""
 

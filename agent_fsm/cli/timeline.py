@@ -7,9 +7,10 @@ from contextlib import aclosing
 
 from agent_fsm.cli import wording
 from agent_fsm.cli.loading import open_store
-from agent_fsm.cli.terminal import Part, Screen, count, one_line
+from agent_fsm.cli.terminal import Part, Screen, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
+from agent_fsm.core.units import count, duration
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.stores import reading
 
@@ -66,7 +67,7 @@ class _Timeline:
                 say((f"Time in each {chart} state, up to the last event:", "dim"))
             width = max((len(one_line(state)) for state in states), default=0)
             for state, seconds in states.items():
-                say(f"  {one_line(state):<{width}}  {wording.duration(seconds):>8}")
+                say(f"  {one_line(state):<{width}}  {duration(seconds):>8}")
 
 
 def _billed(event: ev.Event) -> list[Part]:
@@ -96,7 +97,7 @@ def _said(event: ev.Event) -> list[Part]:
         case ev.ModelResponded(message=message):
             calls = [f"[calls {one_line(call.name)} {one_line(call.arguments)}]" for call in message.tool_calls]
             said = " ".join(filter(None, [message.text.strip(), *calls, "[unfinished]" * message.interrupted]))
-            cost = f"\n{one_line(event.model)} · {wording.duration(event.seconds)} · {wording.tokens(event.usage)}"
+            cost = f"\n{one_line(event.model)} · {duration(event.seconds)} · {wording.tokens(event.usage)}"
             speaker = ("withheld: ", "yellow") if message.withheld else ("agent: ", "bold cyan")
             return [speaker, said, *wording.sources(message.citations), (cost, "dim")]
         case ev.ActionFinished(text=str(text)):

@@ -5,21 +5,16 @@ from datetime import datetime
 
 from pydantic_core import to_json
 
-from agent_fsm.cli.terminal import Part, count, one_line
+from agent_fsm.cli.terminal import Part, one_line
 from agent_fsm.core import events as ev
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.bills import in_dollars
 from agent_fsm.core.messages import Citation, Message, ToolResult, Usage
 from agent_fsm.core.transcript import opens_withheld
+from agent_fsm.core.units import count, duration
+from agent_fsm.models.changes import Change
 
 _COLOURS = {"Ready": "green", "Error": "red", "AwaitingApproval": "yellow"}
-
-
-def duration(seconds: float) -> str:
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")):
-        if seconds >= size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds * 1000:.0f} ms"
 
 
 def moment(time: float) -> str:
@@ -54,6 +49,12 @@ def sources(citations: Sequence[Citation]) -> list[Part]:
     """A further line for each."""
     lines = dict.fromkeys(" · ".join(filter(None, [each.title, each.url])) or each.quote for each in citations)
     return [(f"\n[{number}] {one_line(line, 400)}", "dim") for number, line in enumerate(lines, 1)]
+
+
+def diff(change: Change) -> list[Part]:
+    """A further line for each of a change's."""
+    colours = {"+": "green", "-": "red"}
+    return [(f"\n{line}", colours.get(line[:1], "dim")) for line in change.diff.split("\n")]
 
 
 def _result(result: ToolResult, limit: int | None, facts: str = "") -> list[Part]:

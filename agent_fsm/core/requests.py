@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from agent_fsm.core.values import RequestRecord, Shown
+from agent_fsm.core.values import Numbers, RequestRecord, Shown
 
 WHOLE_HISTORY: tuple[Shown, ...] = ((0, None),)
 
@@ -14,8 +14,8 @@ class RequestLog:
     numbers: dict[int, int] = field(default_factory=dict)
     """The number of each text, by its hash. The texts themselves need not stay in memory."""
     count: int = 0
-    instructions: tuple[int, ...] = ()
-    tools: tuple[int, ...] = ()
+    instructions: Numbers = ()
+    tools: Numbers = ()
     options: int | None = None
     messages: tuple[Shown, ...] = WHOLE_HISTORY
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias
 
+Numbers: TypeAlias = tuple[tuple[int, int], ...]
+"""A list of numbers, as the start and the stop of each range in it."""
 Shown: TypeAlias = tuple[int, int | None] | int
 """Part of a request's messages: a slice of the history, or the number of a text that holds one message."""
 
@@ -90,9 +92,9 @@ class RequestRecord:
 
     texts: tuple[str, ...] | None = None
     """Those that no earlier request had. They are numbered from 0 through the whole journal."""
-    instructions: tuple[int, ...] | None = None
+    instructions: Numbers | None = None
     """A text for each paragraph."""
-    tools: tuple[int, ...] | None = None
+    tools: Numbers | None = None
     options: int | None = None
     """The model's name, the settings and the output schema."""
     messages: tuple[Shown, ...] | None = None

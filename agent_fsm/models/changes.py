@@ -48,7 +48,7 @@ def prompt_changes(old: Request, new: Request) -> Iterator[Change]:
         if name in has:
             yield from _schema_change(f"tool {name}", had[name], has[name])
     yield from _schema_change("output", old.output, new.output)
-    if old.settings != new.settings and (before := _settings(old)) != (after := _settings(new)):
+    if old.settings != new.settings and (before := settings_text(old)) != (after := settings_text(new)):
         yield Change.of("settings", before, after)
 
 
@@ -58,7 +58,7 @@ def _schema_change(what: str, *schemas: Schema | None) -> Iterator[Change]:
         yield Change.of(what, *(text and _spread(json.loads(text)) for text in (old, new)))
 
 
-def _settings(request: Request) -> str:
+def settings_text(request: Request) -> str:
     given = {name: value for name, value in asdict(request.settings).items() if value is not None}
     return "\n".join(f"{name}: {_spread(value)}" for name, value in given.items())
 

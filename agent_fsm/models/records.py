@@ -13,7 +13,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.attachments import Attachment
@@ -21,7 +21,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import StoreError
 from agent_fsm.core.messages import Message
 from agent_fsm.core.requests import WHOLE_HISTORY, RequestLog
-from agent_fsm.core.values import RequestRecord, Shown
+from agent_fsm.core.values import Numbers, RequestRecord, Shown
 from agent_fsm.models.base import ModelSettings, Request, Schema
 from agent_fsm.models.changes import Change, changes
 
@@ -43,8 +43,8 @@ def record_of(
         known = last.numbers.get(hash(text))
         return new.setdefault(text, last.count + len(new)) if known is None else known
 
-    instructions = tuple(map(number, _paragraphs(request.instructions)))
-    tools = tuple([number(tool.as_json) for tool in request.tools])
+    instructions = _ranges(map(number, _paragraphs(request.instructions)))
+    tools = _ranges([number(tool.as_json) for tool in request.tools])
     options = number(_options(model, request))
     history, messages = conversation.transcript.messages, WHOLE_HISTORY
     if request.messages is not history:
@@ -63,6 +63,14 @@ def record_of(
         None if is_same_view else messages[kept:],
         None if is_same_view else kept or None,
     )
+
+
+def _ranges(numbers: Iterable[int]) -> Numbers:
+    ranges: list[tuple[int, int]] = []
+    for number in numbers:
+        start = ranges.pop()[0] if ranges and ranges[-1][1] == number else number
+        ranges.append((start, number + 1))
+    return tuple(ranges)
 
 
 @lru_cache(maxsize=32)
@@ -138,7 +146,12 @@ class ModelCall:
     @cached_property
     def request(self) -> Request | None:
         """What the model was given. It is None if the call was stored in format 1, which did not say."""
-        return self._stored.request() if self._stored else None
+        return self._stored.request(self._stored.log.messages) if self._stored else None
+
+    @property
+    def prompt(self) -> Request | None:
+        """The same without its messages, which costs nothing however many there are."""
+        return self._stored.request(()) if self._stored else None
 
     @cached_property
     def changes(self) -> tuple[Change, ...]:
@@ -146,7 +159,19 @@ class ModelCall:
         if not (self.request and self._before):
             return ()
         switch = [Change.of("model", self._before.model, self.model)] if self._before.model != self.model else []
-        return (*switch, *changes(self._before.request(), self.request))
+        return (*switch, *changes(self._before.request(self._before.log.messages), self.request))
+
+    def as_dict(self) -> dict[str, Any]:
+        """All of it, in JSON's types. Attachments are named by their hash."""
+        request = self.request
+        parts = request and {
+            "instructions": request.instructions,
+            "tools": [from_json(tool.as_json) for tool in request.tools],
+            "output": request.output and from_json(request.output.as_json),
+            "settings": to_jsonable_python(request.settings, exclude_none=True),
+            "messages": [from_json(_as_json(message)) for message in request.messages],
+        }
+        return {"seq": self.seq, "model": self.model, "request": parts, "changes": to_jsonable_python(self.changes)}
 
 
 def model_calls(events: Iterable[ev.Event], source: str = "The journal") -> Iterator[ModelCall]:
@@ -172,6 +197,9 @@ class _Texts:
     all: list[str] = field(default_factory=list)
     _schemas: dict[str, Schema] = field(default_factory=dict)
 
+    def among(self, numbers: Numbers) -> list[str]:
+        return [self.all[number] for start, stop in numbers for number in range(start, stop)]
+
     def schema(self, text: str) -> Schema:
         if text not in self._schemas:
             self._schemas[text] = Schema(**from_json(text))
@@ -191,13 +219,13 @@ class _Stored:
     def model(self) -> str:
         return str(self._options()["model"])
 
-    def request(self) -> Request:
+    def request(self, parts: Iterable[Shown]) -> Request:
         texts, options = self.texts, self._options()
         try:
             return Request(
-                _PARAGRAPH.join(texts.all[number] for number in self.log.instructions),
-                tuple(message for part in self.log.messages for message in self._messages(part)),
-                tuple(texts.schema(texts.all[number]) for number in self.log.tools),
+                _PARAGRAPH.join(texts.among(self.log.instructions)),
+                tuple(message for part in parts for message in self._messages(part)),
+                tuple(map(texts.schema, texts.among(self.log.tools))),
                 texts.schema(options["output"]) if options.get("output") else None,
                 ModelSettings(**options["settings"]),
             )

@@ -36,9 +36,10 @@ _MEDIA_PARTS = ("image_url", "input_image", "file", "input_file", "input_audio")
 # Other libraries keep what was said in these. To pass over them would lose it.
 _UNREAD_FIELDS = ("text", "parts", "message", "images", "files", "attachments")
 _MAX_NOTE_CHARS = 4000
+NO_RESULT = "The history has no result."
 
 
-def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.Event:
+def build_history(given: Iterable[Message | Mapping[str, Any]]) -> ev.HistoryImported:
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise InputError(f"A history is a list of messages, not {type(given).__name__}.")
     messages: list[tuple[int, Message]] = []
@@ -118,7 +119,7 @@ def _paired(messages: list[tuple[int, Message]]) -> tuple[Message, ...]:
             calls = [replace(call, id=_unique_id(call.id, used)) for call in message.tool_calls]
             history.append(replace(message, tool_calls=tuple(calls)))
             waiting.append(dict(enumerate(message.tool_calls, len(history))))
-            history += [unknown_outcome(call, "The history has no result.") for call in calls]
+            history += [unknown_outcome(call, NO_RESULT) for call in calls]
         else:
             history.append(message)
     return tuple(history)
@@ -200,6 +201,11 @@ def _from_message(item: Json) -> Message:
     if role == "assistant":
         return _assistant(item, body)
     return UserMessage(_lines(*body.texts, *body.thoughts), *split(body.content))
+
+
+def system_text(message: Message) -> str:
+    """An imported system message, without the line that says whose it is."""
+    return message.text.partition("\n")[2]
 
 
 def _assistant(item: Json, body: _Body) -> AssistantMessage:

@@ -45,6 +45,8 @@ T = TypeVar("T")
 class Session:
     """What stands behind a ChatAgentStateMachine. All of it runs on the host's loop."""
 
+    stand_in = None
+
     def __init__(self, id: str, resources: Resources) -> None:
         self.id = id
         self.resources = resources

@@ -18,6 +18,9 @@ from agent_fsm.turn.run import Run
 
 
 async def run_once(agent: Agent[Any], text: str, **options: Any) -> Reply[Any]:
+    for waiter in user_code.waiters():
+        if stand_in := getattr(waiter, "stand_in", None):
+            stand_in.run_agent()
     caller = _calling_run()
     if caller is None:
         return await _answer(ChatAgentStateMachine(agent), text, options)

@@ -10,7 +10,7 @@ attachments. One that keeps the bytes apart, as `content.py` does, passes `conte
 import operator
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Annotated, Any, NamedTuple
 
@@ -27,6 +27,7 @@ FORMAT_VERSION = 2
 ROW_EVENTS = 64
 """A row is decoded whole, so a long append, such as a copied journal, is stored as several."""
 
+_USUAL_VALUES = ("chart", "tool_calls", "reasoning", "interrupted")
 _TYPES = {
     name: kind
     for name, kind in vars(ev).items()
@@ -43,9 +44,12 @@ class Row(NamedTuple):
     events: bytes
 
 
-def encode(event: ev.Event, content: bool = True) -> bytes:
-    """One event as a JSON object on one line. Without `content`, the bytes of its attachments are left out."""
-    opening, to_json = _writer(type(event).__name__, content)
+def encode(event: ev.Event, content: bool = True, brief: bool = False) -> bytes:
+    """One event as a JSON object on one line. Without `content`, the bytes of its attachments are left out.
+
+    `brief` leaves out the usual values of some fields. It is for rows, which only `decode` reads.
+    """
+    opening, to_json = _writer(type(event).__name__, content, brief)
     return opening + to_json(event, exclude_none=True, warnings=False)[1:]
 
 
@@ -53,7 +57,7 @@ def encode_rows(events: Sequence[ev.Event], content: bool = True) -> list[Row]:
     """An append as rows. Each has JSON objects with commas between, so that several rows can be decoded together."""
     parts = (events[start : start + ROW_EVENTS] for start in range(0, len(events), ROW_EVENTS))
     return [
-        Row(part[0].seq - 1, part[-1].seq, FORMAT_VERSION, b",".join([encode(event, content) for event in part]))
+        Row(part[0].seq - 1, part[-1].seq, FORMAT_VERSION, b",".join([encode(each, content, True) for each in part]))
         for part in parts
     ]
 
@@ -96,7 +100,7 @@ def decode(runs: Iterable[bytes], source: str) -> list[ev.Event]:
 
 
 @cache
-def _writer(name: str, content: bool) -> tuple[bytes, Callable[..., bytes]]:
+def _writer(name: str, content: bool, brief: bool) -> tuple[bytes, Callable[..., bytes]]:
     schema = TypeAdapter(_TYPES[name]).core_schema
     for kind, field in _fields(schema):
         if kind is Attachment and field["name"] == "data":
@@ -104,6 +108,8 @@ def _writer(name: str, content: bool) -> tuple[bytes, Callable[..., bytes]]:
             field["schema"]["serialization"] = core_schema.plain_serializer_function_ser_schema(b64encode)
         elif field["name"] in ("files", "images", "citations") and field["schema"].get("default") == ():
             field["serialization_exclude_if"] = operator.not_
+        elif brief and field["name"] in _USUAL_VALUES:
+            field["serialization_exclude_if"] = partial(operator.eq, field["schema"]["default"])
     return b'{"type":"%s",' % name.encode(), SchemaSerializer(schema).to_json
 
 

@@ -137,7 +137,12 @@ class _Finish:
 async def _call_and_check(run: Run, item: Cleared, finish: _Finish) -> tracing.ToolEnd:
     """Call the tool, and pass its result through the hooks before anything can store or show it."""
     started, limit = run.session.clock.now(), run.agent.limits.result_chars
-    report = await report_of(item.call, _invoke(run, item, finish.scope), limit, item.tool.timeout)
+    report: Report | Pause
+    if stand_in := run.session.stand_in:
+        report = await stand_in.run_tool(run, item, finish.scope)
+    else:
+        running = _invoke(run, item, finish.scope)
+        report = await report_of(item.call, running, limit, item.tool.timeout)
     finish.outcome = report
     if isinstance(report, Pause):
         return None, ToolError

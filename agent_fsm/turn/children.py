@@ -10,7 +10,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.reply import Reply
@@ -57,6 +57,8 @@ class Pause(NamedTuple):
 
 async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> Ending | Pause:
     """Start or resume a child, and wait until it has ended or paused. Cancelling this leaves it running."""
+    if stand_in := run.session.stand_in:
+        return cast(Ending | Pause, await stand_in.drive(run, task))
     child, clock = await _open(run, task), run.session.clock
     conversation = child.conversation
     if conversation.seq and not conversation.knows(task.message_id):
@@ -82,6 +84,8 @@ async def drive(run: Run, task: Task, decided: Sequence[ev.ApprovalDecided]) -> 
 
 async def stop(run: Run, task: Task, reason: str) -> Ending:
     """Cancel a child, unless it has ended."""
+    if stand_in := run.session.stand_in:
+        return cast(Ending, stand_in.stop(run, task))
     child = await _open(run, task)
     while message := child.conversation.current:
         await child.cancel(message.message_id, reason)

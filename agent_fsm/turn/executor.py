@@ -128,7 +128,8 @@ async def _open_deps(run: Run, deps: TurnDeps) -> None:
         return
     with run.interruptible():
         # A deadline whose turn fails is due again at once, so without these waits it would spin.
-        for seconds in _OPEN_AGAIN if run.turn.message.is_deadline else ():
+        tries_again = run.turn.message.is_deadline and not run.session.stand_in
+        for seconds in _OPEN_AGAIN if tries_again else ():
             try:
                 await deps.open(Context(scope))
                 return

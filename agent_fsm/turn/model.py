@@ -102,7 +102,8 @@ async def call_model(run: Run) -> None:
     turn, role, memory = run.turn, run.role, run.role.memory or run.agent.memory
     check_budgets(run)
     model = role.models[min(turn.attempts.fallbacks, len(role.models) - 1)]
-    if isinstance(memory, Summary) and turn.attempts.failures == 0:
+    stand_in = run.session.stand_in
+    if isinstance(memory, Summary) and turn.attempts.failures == 0 and not stand_in:
         await summarise(run, memory, model)
     transcript, trims = run.conversation.transcript, turn.attempts.trims
     view = recall(transcript, memory).trimmed(transcript.trim(model.name))
@@ -111,8 +112,12 @@ async def call_model(run: Run) -> None:
     run.raise_if_stopped()
     attempt = _Attempt(run, model, record)
     try:
-        completion = await complete(run, model, request, attempt)
+        completion = await (stand_in.complete if stand_in else complete)(
+            run, model, request, attempt
+        )
     except ModelError as error:
+        if stand_in:
+            raise
         if attempt.is_held:
             _drop_models_words(error)
         record_failure(run, model, record, error, next_trim(view, turn, model.name, error))
@@ -183,7 +188,8 @@ def _with_ids(run: Run, message: AssistantMessage) -> AssistantMessage:
             call.server_id and call.server_id not in used_before and call.server_id not in used_here
         )
         server_id = call.server_id if is_fresh else None
-        calls.append(ToolCall(call.name, call.arguments, new_call_id(), server_id, call.echo))
+        id = call.id if run.session.stand_in and call.id else new_call_id()
+        calls.append(ToolCall(call.name, call.arguments, id, server_id, call.echo))
         used_here.add(call.server_id)
     return replace(message, tool_calls=tuple(calls))
 

@@ -5,11 +5,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.context import Scope
 from agent_fsm.agents.reply import Reply
 from agent_fsm.clock import Clock
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch, Decide
 from agent_fsm.core.conversation import Conversation
+from agent_fsm.models.base import Completion, Model, Request, Sink
 from agent_fsm.turn.family import Caller
 
 T = TypeVar("T")
@@ -35,8 +37,32 @@ class Child(Protocol):
     def reply(self, message_id: str) -> Reply[Any]: ...
 
 
+class StandIn(Protocol):
+    """Answers in place of all that a turn calls outside, but for hooks. A replay has one.
+
+    Each method takes the run, and gives what the function that it stands for would.
+    """
+
+    async def complete(self, run: Any, model: Model, request: Request, sink: Sink) -> Completion:
+        """An error is final: it is not retried."""
+
+    async def run_tool(self, run: Any, item: Any, scope: Scope) -> Any: ...
+
+    async def run_action(self, run: Any, scope: Scope) -> str | None: ...
+
+    async def drive(self, run: Any, task: Any) -> Any: ...
+
+    def stop(self, run: Any, task: Any) -> Any: ...
+
+    def run_agent(self) -> None:
+        """A hook is about to call `Agent.run`. Raise if it may not."""
+
+
 class TurnSession(Protocol):
     """The conversation that a turn runs in."""
+
+    @property
+    def stand_in(self) -> StandIn | None: ...
 
     @property
     def caller(self) -> Caller | None: ...

@@ -40,7 +40,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.deliveries import DELIVERY_EVENTS
 from agent_fsm.core.transcript import history_fault
 from agent_fsm.runtime import admission, subscriptions
-from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call
+from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call, replay
 from tests.support import assert_sound
 
 ANSWER = "a whole answer"
@@ -455,12 +455,33 @@ class Interleavings(RuleBasedStateMachine):
         assert not (self.is_guarded and any(SECRET in message.text for message in sent))
         assert all(request.messages for request in self.agent.model.requests)
         assert not any(message.files for message in sent if message.role != "assistant")  # Each became a URL.
+        await self.check_requests_and_replay()
         check_edits(journal)
         if conversation.visit:
             check_writes(journal, Data(**conversation.data))
             check_deadlines(journal)
             check_branches(journal)
             check_moves(journal)
+
+    async def check_requests_and_replay(self):
+        """Each stored request is one that was sent, and the same agent repeats whatever happened."""
+        sent = [summary_of(request) for request in self.agent.model.requests]
+        for info in await self.store.list():
+            for made in await self.hosts[0].archive.model_calls(info.id):
+                assert made.request.instructions.startswith("Summarise") or summary_of(made.request) in sent
+        effects, journal = self.ran.total(), await self.store.read("c")
+        if journal and not any("open_deps" in str(getattr(event, "error", "")) for event in journal):
+            result = await replay(self.agent, "c", store=self.store)
+            assert result.divergence is None and not result.prompt_changes, str(result)
+            assert [each.text for each in result.history if each.role == "user"] == [
+                each.text for each in Conversation.replay(journal).transcript.messages if each.role == "user"
+            ]
+        assert (effects, len(sent)) == (self.ran.total(), len(self.agent.model.requests))
+
+
+def summary_of(request):
+    said = [(each.role, each.text) for each in request.messages]
+    return request.instructions, [each.name for each in request.tools], said
 
 
 def check_edits(journal):

@@ -1,0 +1,141 @@
+"""Comparing what the agent does with the script, and keeping the findings."""
+
+import asyncio
+from enum import Enum, auto
+
+from agent_fsm.core import events as ev
+from agent_fsm.models.changes import Change
+from agent_fsm.replay.marks import Kind, Mark, Marker, input_line
+from agent_fsm.replay.recording import Recording
+from agent_fsm.replay.report import Divergence, cause_of
+from agent_fsm.replay.script import Entry, Script
+
+
+class Phase(Enum):
+    FOLLOWING = auto()
+    """The agent has done as recorded so far."""
+    FREE = auto()
+    """A real model has left the recording, and may finish its turn."""
+    OVER = auto()
+
+
+class Judge:
+    def __init__(self, recording: Recording, script: Script, live_from: int | None) -> None:
+        self.phase = Phase.FOLLOWING
+        self.divergence: Divergence | None = None
+        self.prompt_changes: dict[Change, None] = {}
+        self.notes: dict[str, None] = {}
+        self.branch_keys: dict[int, str] = {}
+        """What the children of the latest branches were recorded under."""
+        self.deadline_ids: dict[str | None, str | None] = {}
+        """The id of each deadline's request in the replay, by its recorded id."""
+        self.wake = asyncio.Event()
+        """Set whenever the player may have something to do."""
+        self._recording, self._script, self._live_from = recording, script, live_from
+        self._marker = Marker()
+        self.timeline: list[str] = []
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the place has been reached from which a real model answers."""
+        if self._live_from is None:
+            return False
+        upcoming = next(self._script.expected(), None)
+        return self.phase is Phase.FREE or upcoming is None or upcoming.event.seq >= self._live_from
+
+    def fed(self, entry: Entry) -> None:
+        entry.is_done = True
+        if line := input_line(entry.event):
+            self.timeline.append(f"{entry.event.seq:5} {line}")
+
+    def see(self, event: ev.Event) -> None:
+        """Check one event of the replay."""
+        mark = self._marker.mark(event)
+        if mark is None or self.phase is Phase.OVER:
+            return
+        if self.phase is Phase.FREE:
+            self.timeline.append(f"      {mark.line}")
+            if mark.kind in (Kind.OUTCOME, Kind.APPROVAL):
+                self.stop()
+            return
+        entry = self._script.counterpart(mark)
+        recorded = entry.mark if entry else None
+        if entry and recorded and self._repeats(mark, recorded):
+            entry.is_done = True
+            self._note_pair(recorded.event, event)
+            if mark.kind is not Kind.TURN:
+                self.timeline.append(f"{entry.event.seq:5} {mark.line}")
+        elif self._is_beyond_recording(mark):
+            self.timeline.append(f"      {mark.line}")
+        elif not (entry and self._has_recorded_result(mark, entry)):
+            self.differ(entry, mark)
+
+    def _repeats(self, mark: Mark, recorded: Mark) -> bool:
+        if mark.kind is Kind.REPLY and self.is_live:  # A model never says the same words twice.
+            return mark.key == recorded.key
+        return mark.repeats(recorded)
+
+    def _is_beyond_recording(self, mark: Mark) -> bool:
+        """Whether it is of a kind that the recording could not have had."""
+        if mark.kind is Kind.APPROVAL:
+            return self._recording.transcript is not None
+        return mark.is_workflows and not self._script.has_workflow
+
+    def _has_recorded_result(self, mark: Mark, call: Entry) -> bool:
+        """Messages don't say whether a call ran. If its result is the same again, it did not."""
+        results = (each for each in self._script.expected() if each is not call)
+        result = next(
+            (each for each in results if each.mark and each.mark.strand == mark.strand), None
+        )
+        if not (self._recording.transcript and result and isinstance(mark.event, ev.ToolFinished)):
+            return False
+        recorded = result.event
+        if isinstance(recorded, ev.ToolFinished) and recorded.result.text == mark.event.result.text:
+            call.is_done = result.is_done = True
+            self.timeline.append(f"{recorded.seq:5} {mark.line}")
+        return result.is_done
+
+    def _note_pair(self, recorded: ev.Event, event: ev.Event) -> None:
+        """Keep what may differ between two events without the behaviour differing."""
+        pairs: list[tuple[str, str, str]] = []
+        if type(recorded) is ev.BranchStarted:
+            self.branch_keys[recorded.index] = recorded.key
+        elif type(recorded) is ev.MessageAccepted:
+            self.deadline_ids[recorded.message_id] = event.message_id
+        elif type(recorded) is type(event) is ev.ModelPrompted and not recorded.correction:
+            pairs = [("state's prompt", recorded.text, getattr(event, "text", ""))]
+        elif isinstance(recorded, ev.BranchesStarted) and isinstance(event, ev.BranchesStarted):
+            tasks = zip(recorded.tasks, event.tasks, strict=True)
+            pairs = [("branch's task", old.text, new.text) for old, new in tasks]
+        self.prompt_changes |= {Change.of(*each): None for each in pairs if each[1] != each[2]}
+
+    def differ(self, entry: Entry | None, replayed: Mark | str, cause: str | None = None) -> None:
+        """The agent has left the script at an entry or, for None, has come to the end of it."""
+        may_go_on = (
+            self.is_live and isinstance(replayed, Mark) and replayed.kind is not Kind.OUTCOME
+        )
+        if entry and self.divergence is None:
+            mark, recorded = replayed if isinstance(replayed, Mark) else None, entry.mark
+            found, name = cause_of(recorded, mark) if recorded and not cause else (cause or "", "")
+            was = recorded.line if recorded else input_line(entry.event) or ""
+            now = replayed.line if isinstance(replayed, Mark) else replayed
+            place = self._recording.id, entry.event.seq
+            self.divergence = Divergence(found, name, *place, was, now, tuple(self.timeline))
+        if self.is_live and isinstance(replayed, Mark):
+            self.timeline.append(f"      {replayed.line}")
+        if may_go_on:
+            self.phase = Phase.FREE
+        else:
+            self.stop()
+
+    def adopt(self, child: "Judge") -> None:
+        """Take on what the replay of a child found."""
+        self.prompt_changes |= child.prompt_changes
+        self.notes |= child.notes
+        if child.divergence:
+            self.divergence = child.divergence
+            self.stop()
+
+    def stop(self) -> None:
+        self.phase = Phase.OVER
+        self.wake.set()
