@@ -99,7 +99,9 @@ class Courier:
         route = self._routes.get(session.id)
         if route is None:
             route = self._routes[session.id] = _Route(session)
-            self._resources.loop.spawn(self._work(route))
+            task = self._resources.loop.spawn(self._work(route))
+            # A task that is cancelled before it starts never reaches its `finally`.
+            task.add_done_callback(lambda _: self._end(route))
         route.senders.update(senders)
 
     def look_soon(self) -> None:
@@ -158,7 +160,7 @@ class Courier:
     # Delivering.
 
     async def _work(self, route: _Route) -> None:
-        routes, id = self._routes, route.session.id
+        id = route.session.id
         try:
             while debt := _first_debt(await self._session(route)):
                 bind_ids(id, debt.event.message_id)
@@ -171,7 +173,11 @@ class Courier:
         except AgentError as error:  # The next look finds it again.
             log(logging.ERROR, "delivery_left_owed", conversation_id=id, error=str(error))
         finally:
-            del routes[id]
+            self._end(route)
+
+    def _end(self, route: _Route) -> None:
+        if self._routes.get(route.session.id) is route:
+            del self._routes[route.session.id]
             self._progress.wake(None)
 
     async def _session(self, route: _Route) -> OwingSession:
