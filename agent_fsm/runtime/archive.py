@@ -29,6 +29,7 @@ from agent_fsm.stores.base import ConversationInfo, Query, Store, require_label_
 
 _PAGE = 1000
 _MAX_LINKED_ID = 2 * MAX_ID_CHARS
+_UNNAMED_CHILD = "unnamed child"
 _NOT_RESUMED = "The conversation was copied while this was unfinished."
 
 
@@ -279,6 +280,9 @@ def _settled(
     batch = Batch(original, now)
     is_relabelled = labels is not None and labels != original.labels
     batch.add([copied, ev.LabelsChanged(dict(labels or {}))] if is_relabelled else [copied])
+    if original.parent and not copied.parent and not (original.agent and original.agent.name):
+        # Any agent with no name, such as its parent's, would take the copy for its own.
+        batch.assign(ev.Assignment(_UNNAMED_CHILD))
     if not copied.resumed:
         cancels = decisions.cancel(batch.conversation, original.unsettled, _NOT_RESUMED)
         batch.add([event for event in cancels if type(event) is not ev.DeadlineSet])

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from agent_fsm import AgentHost, Archive, MemoryStore, errors, events, tool
+from agent_fsm import AgentHost, Archive, MemoryStore, Query, errors, events, tool
 from agent_fsm.core.messages import AssistantMessage, UserMessage
 from agent_fsm.testing import FakeClock, call
 from tests import rich
@@ -199,3 +199,17 @@ async def test_pruning_erases_content(store):
     for journal in journals:
         with pytest.raises(errors.StoreError, match="no longer has the bytes"):
             await bytes_of(journal)
+
+
+@pytest.mark.parametrize("name", ["", "clerk"])
+async def test_a_copy_of_a_child_is_not_its_parents_agents(name):
+    child = agent_for(echo, repeat=True, name=name)
+    parent = agent_for(call("ask", task="one"), "Done.", tools=[child.as_tool("ask", "Ask.")])
+    async with AgentHost(parent) as host:
+        await (await host.open("c")).process_message("hi")
+        (info,) = await host.store.list(Query(parent="c"))
+        await host.archive.fork(info.id, "copy")
+        with pytest.raises(errors.WrongAgentError, match=name or "unnamed child"):
+            await (await host.open("copy")).process_message("two")
+        async with AgentHost(child.replace(former_names=["unnamed child"]), store=host.store) as own:
+            assert (await (await own.open("copy")).process_message("two")).text == "re: two"
