@@ -232,3 +232,18 @@ asyncio.run(main())
     await chat(path, "after")
     outcomes = Conversation.replay(await SQLiteStore(path).read("c")).outcomes
     assert done.stdout and [outcomes[id].status for id in done.stdout.split()] == ["answered"] * (len(outcomes) - 1)
+
+
+async def test_a_read_only_store_lets_go_of_a_deleted_file_and_follows_the_next(tmp_path):
+    await chat(path := tmp_path / "store.db", "old", "older")
+    notices = []
+    async with aclosing(SQLiteStore(path, read_only=True)) as reader:
+        stop = await reader.watch(notices.append)
+        path.unlink()
+        await until(lambda: notices == [None])
+        with pytest.raises(errors.StoreError, match="no store"):
+            await reader.read("c")
+        await chat(path, "new")
+        await until(lambda: Notice("c", 7) in notices)
+        assert texts(Conversation.replay(await reader.read("c")).transcript.messages) == ["new", "re: new"]
+        stop()

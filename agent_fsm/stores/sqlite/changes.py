@@ -40,6 +40,11 @@ class Changes:
         """Nobody is listening, so the next poll need not catch up."""
         self._position = None
 
+    def start_over(self) -> None:
+        """Another file has taken the path, so all that is in it is news."""
+        self._position = _Position(0, None)
+        self._ids.clear()
+
     def poll(self, db: sqlite3.Connection, version: int) -> Sequence[Notice | None]:
         """What has changed since the last poll. The first one only finds its place."""
         erasures = "(SELECT count FROM erasures)" if version == 1 else "NULL"

@@ -116,6 +116,10 @@ class FileThread:
             return not self._is_running
 
     def _open_file(self) -> SQLiteFile:
+        if self._read_only and self._file and not self._file.is_at_its_path:
+            self._close_file()
+            self._changes.start_over()
+            self.listeners.notify([None])
         if self._file is None:
             self._file = SQLiteFile(self._path, self._changes, read_only=self._read_only)
         return self._file
