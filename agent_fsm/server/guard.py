@@ -87,7 +87,7 @@ class Guard:
             allow_methods=["GET", "POST", "PATCH", "DELETE"],
             allow_headers=["*"],
             allow_credentials=True,
-            expose_headers=["retry-after", "x-vercel-ai-ui-message-stream"],
+            expose_headers=["retry-after", "x-journal-end", "x-vercel-ai-ui-message-stream"],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -139,6 +139,8 @@ class LabelChanges(Input):
 class Listing(Input):
     state: AgentState | None = None
     workflow_state: str | None = Field(None, pattern=NO_NUL, description="For the operator alone.")
+    parent: str | None = Field(None, pattern=NO_NUL, description="Only its children. For the operator alone.")
+    failed: bool = Field(False, description="Only those whose last message failed. For the operator alone.")
     label: list[_LabelFilter] = Field([], max_length=MAX_LABELS, description="Each is KEY=VALUE, and all must match.")
     newest_first: bool = Field(False, description="By last change, and not by id.")
     after: str = Field("", pattern=NO_NUL, description="The last page's `next`.")
@@ -156,3 +158,4 @@ class Drawing(Moment):
 
 class Resumption(Input):
     after: int = Field(0, ge=0, lt=2**53, description="An event's number. A Last-Event-ID header comes first.")
+    time: float | None = Field(None, description="The time of `after`. It tells a new conversation from a deleted one.")

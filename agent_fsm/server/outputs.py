@@ -1,6 +1,6 @@
 """The JSON that the routes give. A field that is not required is left out for a user."""
 
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal, NotRequired, TypeAlias
 
 from typing_extensions import TypedDict
 
@@ -151,8 +151,21 @@ class State(Labels):
     usage: NotRequired[Usage]
 
 
+WayOn: TypeAlias = Literal["start", "redo", "regenerate"]
+
+
+class Controls(TypedDict):
+    """Why the server's agent takes no input, what a cancel would end, how to go on, and each approval's schema."""
+
+    refusal: str | None
+    current_message: str | None
+    way_on: WayOn | None
+    schemas: dict[str, dict[str, Any]]
+
+
 class View(State):
     charts: dict[str, dict[str, Any]]
+    controls: Controls
 
 
 class Summary(Labels):
@@ -164,6 +177,7 @@ class Summary(Labels):
     deadline: NotRequired[float | None]
     parent: NotRequired[str | None]
     agent: NotRequired[str | None]
+    failure: NotRequired[str | None]
 
 
 class Page(TypedDict):

@@ -25,6 +25,8 @@ from agent_fsm.server import inputs, outputs, shown, wire
 from agent_fsm.server.access import OWNER, Access
 from agent_fsm.server.attachments import MEDIA_TYPES, attachment_response
 from agent_fsm.server.charts import Standing, standings
+from agent_fsm.server.controls import controls
+from agent_fsm.server.failures import Failures
 from agent_fsm.server.replays import Replay, Replays
 from agent_fsm.server.routes import route
 from agent_fsm.stores.base import ConversationInfo, Query, Store
@@ -32,11 +34,14 @@ from agent_fsm.stores.base import ConversationInfo, Query, Store
 WorkflowOf: TypeAlias = Callable[[Assignment | None], Workflow | None]
 """The workflow of the agent that a conversation belongs to, if that is known here."""
 
+MAX_SEARCHED = 10_000
+"""How many conversations one request looks through for failures."""
+
 
 class Queries:
     def __init__(self, store: Store, workflow: WorkflowOf, host: AgentHost[Any] | None) -> None:
         self._store, self._workflow, self._host = store, workflow, host
-        self._replays = Replays(store)
+        self._replays, self._failures = Replays(store), Failures(store)
         self._drawing = anyio.Semaphore(2)  # Each SVG is a child process.
 
     @route("GET", "/health", "user", {200: outputs.Health})
@@ -51,21 +56,29 @@ class Queries:
         access, archive = Access.of(request), Archive(self._store)
         wanted = _query(access, query)
         found: list[ConversationInfo] = []
+        failures: dict[str, str] = {}
         after: str | None = query.after
+        size, searched = inputs.MAX_PAGE if query.failed else min(query.limit + 1, inputs.MAX_PAGE), 0
         # The application may give a user's label to a conversation that is out of their reach.
         # Not even a cursor may name it.
-        while after is not None and len(found) <= query.limit:
-            infos, after = await archive.page(wanted, after=after, limit=min(query.limit + 1, inputs.MAX_PAGE))
+        while after is not None and len(found) <= query.limit and searched < MAX_SEARCHED:
+            infos, after = await archive.page(wanted, after=after, limit=size)
+            if access.is_operator:
+                failures |= await self._failures.of(infos)
+            if query.failed:
+                searched += len(infos)
+                infos = [info for info in infos if info.id in failures]
             found += [info for info in infos if access.reaches(self._host, info)]
         page = found[: query.limit]
-        cursor = wanted.cursor(page[-1]) if len(found) > len(page) else None
-        return wire.json_response(outputs.Page(conversations=[_summary(access, info) for info in page], next=cursor))
+        cursor = wanted.cursor(page[-1]) if len(found) > len(page) else after
+        summaries = [_summary(access, info, failures.get(info.id)) for info in page]
+        return wire.json_response(outputs.Page(conversations=summaries, next=cursor))
 
     @route("GET", "/conversations/{id}", "user", {200: outputs.State})
     @route("GET", "/conversations/{id}/state", "user", {200: outputs.State})
     async def state(self, request: Request, query: inputs.Moment) -> Response:
         """Where a conversation stands."""
-        state, _ = await self._look(request, query.at)
+        state, _, _ = await self._look(request, query.at)
         return wire.json_response(state)
 
     @route("GET", "/conversations/{id}/messages", "user", {200: outputs.History})
@@ -99,13 +112,14 @@ class Queries:
     @route("GET", "/conversations/{id}/view", "operator", {200: outputs.View})
     async def view(self, request: Request, query: inputs.Moment) -> Response:
         """The state, with all that the inspector needs to draw it."""
-        state, charts = await self._look(request, query.at)
-        return wire.json_response({**state, "charts": {name: await charts[name].for_page() for name in charts}})
+        state, charts, offered = await self._look(request, query.at)
+        pictures = {name: await charts[name].for_page() for name in charts}
+        return wire.json_response({**state, "charts": pictures, "controls": offered})
 
     @route("GET", "/conversations/{id}/diagram", "operator", {200: ["text/plain", "image/svg+xml"]})
     async def diagram(self, request: Request, query: inputs.Drawing) -> Response:
         """A chart with the path that the conversation took. By default the workflow, or else the lifecycle."""
-        _, charts = await self._look(request, query.at)
+        _, charts, _ = await self._look(request, query.at)
         if query.chart and query.chart not in charts:
             raise InputError("The conversation has no workflow. Ask for chart=lifecycle.")
         diagram = charts[query.chart or ("workflow" if "workflow" in charts else "lifecycle")].diagram()
@@ -124,7 +138,9 @@ class Queries:
             await access.find(self._store, self._host, id)
         return await self._replays.get(access.stored_id(id))
 
-    async def _look(self, request: Request, at: int | None) -> tuple[outputs.State, dict[str, Standing]]:
+    async def _look(
+        self, request: Request, at: int | None
+    ) -> tuple[outputs.State, dict[str, Standing], outputs.Controls | None]:
         access = Access.of(request)
         if at is not None:
             access.require_operator("The state at an earlier event")
@@ -146,7 +162,7 @@ class Queries:
             "legal_moves": moves,
         }
         if not access.is_operator:
-            return state, {}
+            return state, {}, None
         charts = standings(replay, conversation, workflow)
         state |= {
             "seq": conversation.seq,
@@ -158,9 +174,10 @@ class Queries:
             "parent": conversation.parent,
             "withheld_messages": _withheld(conversation) if conversation.transcript.has_withheld else [],
         }
+        offered = controls(replay.id, conversation, self._agent, workflow)
         # This comes last, as the fold is good only until the next await.
         state["usage"] = await wire.usage_json(conversation.usage)
-        return state, charts
+        return state, charts, offered
 
 
 def _query(access: Access, asked: inputs.Listing) -> Query:
@@ -170,13 +187,16 @@ def _query(access: Access, asked: inputs.Listing) -> Query:
             access.require_labels([key])
         if labels.setdefault(key, value) != value:
             raise InputError(f"The label {key!r} is given two values, and a conversation has only one.")
-    if asked.workflow_state is not None:
-        access.require_operator("workflow_state")
+    for name in ("workflow_state", "parent", "failed"):
+        if getattr(asked, name) not in (None, False):
+            access.require_operator(name)
     states = [asked.state.value] if asked.state else None
-    return Query(states, asked.workflow_state, labels=labels or None, newest_first=asked.newest_first)
+    return Query(
+        states, asked.workflow_state, parent=asked.parent, labels=labels or None, newest_first=asked.newest_first
+    )
 
 
-def _summary(access: Access, info: ConversationInfo) -> outputs.Summary:
+def _summary(access: Access, info: ConversationInfo, failure: str | None) -> outputs.Summary:
     summary: outputs.Summary = {
         "id": access.public_id(info.id) or "",
         "updated": info.updated,
@@ -190,6 +210,7 @@ def _summary(access: Access, info: ConversationInfo) -> outputs.Summary:
             "deadline": info.deadline,
             "parent": info.parent,
             "agent": info.agent,
+            "failure": failure,
         }
     return summary
 

@@ -19,7 +19,7 @@ from agent_fsm.runtime.subscriptions import Subscription
 from agent_fsm.server import inputs, wire
 from agent_fsm.server.routes import route
 from agent_fsm.stores import codec
-from agent_fsm.stores.base import Store
+from agent_fsm.stores.base import Query, Store
 from agent_fsm.stores.reading import follow
 from agent_fsm.turn.budgets import cost_of
 
@@ -35,21 +35,30 @@ class Streams:
     @route("GET", "/conversations/{id}/events", "operator", {200: ["text/event-stream"]})
     async def events(self, request: Request, query: inputs.Resumption) -> Response:
         """The journal, and then each event as it happens, as server-sent events. It does not end."""
-        id, after = wire.conversation_id(request), query.after
+        id, after, time = wire.conversation_id(request), query.after, query.time
         if last := request.headers.get("last-event-id"):  # A browser that reconnects sends both, and this is newer.
             if not (last.isdecimal() and len(last) < 16):
                 raise InputError("Last-Event-ID must be the sequence number of an event.")
-            after = int(last)
-        frames = _frames(id, await self._subscribe(id, after))
-        return EventSourceResponse(frames, ping=KEEP_ALIVE_SECONDS, sep="\n", shutdown_grace_period=0.3)
+            after, time = int(last), None
+        frames = _frames(id, await self._subscribe(id, after, time))
+        infos = await self._store.list(Query(id=id), limit=1)
+        headers = {"x-journal-end": str(infos[0].seq if infos else 0)}
+        return EventSourceResponse(
+            frames, headers=headers, ping=KEEP_ALIVE_SECONDS, sep="\n", shutdown_grace_period=0.3
+        )
 
-    async def _subscribe(self, id: str, after: int) -> Subscription[ev.Event] | AsyncGenerator[ev.Event, None]:
+    async def _subscribe(
+        self, id: str, after: int, time: float | None
+    ) -> Subscription[ev.Event] | AsyncGenerator[ev.Event, None]:
+        machine = None
         if self._host:
             with suppress(ChartError):  # A conversation that the agent no longer fits can still be read.
-                return (await self._host.open(id)).subscribe(after, deltas=True)
+                machine = await self._host.open(id)
         known = await self._store.read(id, after - 1, 1) if after else ()
-        if after and not known:
+        if after and not (known and time in (None, known[0].time)):
             raise InputError(f"Can't go on after event {after}: the conversation has no such event.")
+        if machine:
+            return machine.subscribe(after, deltas=True)
         return follow(self._store, id, known[0] if known else None)
 
 

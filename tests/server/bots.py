@@ -54,3 +54,37 @@ shop = Agent(
         data=Case,
     ),
 )
+
+
+def _note_in(name):
+    with Path(name).open("a") as file:
+        file.write("once\n")
+
+
+async def _charge(context: Context):
+    if context.data.note:
+        _note_in("charges")
+
+
+till = Agent(
+    ScriptedModel([]),
+    workflow=Workflow(
+        [State("Open", on_enter=_charge)], [Transition("charge", "Open", "Open", by="app", payload=Note)], data=Case
+    ),
+)
+
+
+async def _run(context: Context):
+    _note_in("runs")
+    while not Path("go").exists():
+        await asyncio.sleep(0.01)
+    return "Worked."
+
+
+job = Agent(
+    ScriptedModel([]),
+    workflow=Workflow(
+        [State("Work", run=_run), State("Done", final=True)], [Transition("done", "Work", "Done", by="auto")]
+    ),
+)
+desk = Agent(ScriptedModel([]), workflow=Workflow([State("Work", run=_run)], []))

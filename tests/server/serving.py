@@ -46,9 +46,18 @@ async def serving(app, lifespan="off"):
 
 
 @contextmanager
-def command(shell, *arguments):
+def kept_port():
+    """A port that stays ours while a server on it is killed and started again."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextmanager
+def command(shell, *arguments, port=0):
     """A server in a process of its own, whose address is at `.url`."""
-    with shell.start(*arguments, "--port", "0") as process:
+    with shell.start(*arguments, "--port", str(port)) as process:
         said = ""
         while not (found := re.search(r"http://\S+", said)):
             line = process.stderr.readline().decode()

@@ -14,8 +14,8 @@ from agent_fsm.core.attachments import Attachment
 from agent_fsm.server import create_read_only_app
 from agent_fsm.server.attachments import attachment_response
 from agent_fsm.testing import call
+from tests.server.browser import button, marked, send, shows
 from tests.server.serving import refused, say, serving, stream
-from tests.server.test_inspector import button, marked, send, shows
 from tests.support import Gate, agent_for, echo
 
 

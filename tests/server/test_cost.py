@@ -1,7 +1,7 @@
 from agent_fsm import AssistantMessage, ModelError, Usage
 from agent_fsm.models.base import Completion
+from tests.server.browser import send, shows
 from tests.server.serving import say, stream
-from tests.server.test_inspector import send, shows
 from tests.support import agent_for
 
 

@@ -23,32 +23,9 @@ from agent_fsm.server import create_app, create_read_only_app
 from agent_fsm.testing import call
 from tests.rich import play
 from tests.server.bots import Case, Note, shop
+from tests.server.browser import button, lit, marked, send, settle, shows
 from tests.server.serving import command, serving
 from tests.support import Gate, agent_for, echo
-
-
-def marked(name):
-    return f'{name}</script>"><u>&lt;<img src=x onerror=a()>'
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-async def send(page, text):
-    await page.get_by_label("Message", exact=True).fill(text)
-    await page.keyboard.press("Enter")
-
-
-async def shows(page, **texts):
-    """Wait until each part of the page, named by its id, has a text in it, as text."""
-    for part, text in texts.items():
-        await expect(page.locator(f"#{part}")).to_contain_text(text, use_inner_text=part == "timeline")
-    assert await page.locator("body :is(u, script, img[src=x])").count() == 0
-
-
-async def lit(page, chart, state):
-    await expect(page.locator(f"#{chart} .node.current")).to_contain_text(state)
 
 
 async def test_a_turn_a_retry_an_approval_a_scrub_and_a_fork_with_markup_everywhere(serve, page):
@@ -79,7 +56,8 @@ async def test_a_turn_a_retry_an_approval_a_scrub_and_a_fork_with_markup_everywh
     await page.goto(str(client.base_url))
     await button(page, "New").click()
     await page.locator("#ask input").fill(id)
-    await button(page, "Open").click()
+    async with page.expect_response(lambda response: "/id" in response.url and "/events" in response.url):
+        await button(page, "Open").click()
     await shows(page, title=id, moves=trigger)
     await lit(page, "workflow", "First</script>")
 
@@ -104,12 +82,9 @@ async def test_a_turn_a_retry_an_approval_a_scrub_and_a_fork_with_markup_everywh
     await button(page, "Approve").click()
     await shows(page, timeline=marked("result"), rows=marked("reasoning"), data=json.dumps(marked("argument")))
 
-    # A move, whose payload is refused at first.
+    # A move with a payload.
     await page.locator("button.move").click()
-    await page.locator("#ask textarea").fill("{}")
-    await button(page, "Fire").click()
-    await shows(page, ask="note: Field required")
-    await page.locator("#ask textarea").fill(json.dumps({"note": marked("payload")}))
+    await page.get_by_label("note").fill(marked("payload"))
     await button(page, "Fire").click()
     await shows(page, timeline=second, data="payload</script>")
     await lit(page, "workflow", "Second</script>")
@@ -152,7 +127,8 @@ async def test_cancel_and_themes_with_a_token_under_a_prefix(stack, page):
     await page.keyboard.press("Enter")
     await shows(page, ask="missing or wrong")
     await page.locator("#ask input").fill("t0ken")
-    await page.keyboard.press("Enter")
+    async with page.expect_response(lambda response: "/events" in response.url):
+        await page.keyboard.press("Enter")
     await send(page, "hi")
     await shows(page, draft="Let me see")
     await page.reload()
@@ -187,8 +163,7 @@ async def test_a_double_click_decides_one_call_and_the_card_fits_a_phone(serve, 
     page.on("request", lambda request: methods.append(request.method))
     await page.mouse.down(click_count=2)
     await page.mouse.up(click_count=2)
-    async with page.expect_response("**/health"):  # A request that the click had made would come before this one.
-        await page.evaluate("fetch('health')")
+    await settle(page)
     assert "POST" not in methods
     assert (paid, len(machine.pending_approvals)) == ([], 1)
 

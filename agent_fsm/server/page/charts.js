@@ -1,16 +1,14 @@
 // The side panel. The server draws each chart once, and this lights it for the moment being looked at.
 
-import { $, clipped, date, fill, h, json } from "./dom.js";
+import { $, date, fill, h } from "./dom.js";
+import { data } from "./json.js";
+import { Viewport } from "./viewport.js";
 
 // The only markup that the page takes in: the server's own drawing, in which names are already escaped.
 const policy = window.trustedTypes?.createPolicy("chart", { createHTML: (svg) => svg });
 const COUNT = / ?×\d+$/;
 const pictures = {};
-
-for (const section of document.querySelectorAll(".chart")) {
-  section.querySelector("button").onclick = () =>
-    document.fullscreenElement ? document.exitFullscreen() : section.requestFullscreen();
-}
+const viewports = { workflow: new Viewport($("#workflow")), lifecycle: new Viewport($("#lifecycle")) };
 
 function load(name, chart) {
   const source = policy?.createHTML(chart.svg) ?? chart.svg;
@@ -23,7 +21,7 @@ function load(name, chart) {
     return { group, label, words: label.textContent.replace(COUNT, "") };
   });
   svg.querySelectorAll("[id]").forEach((element) => element.removeAttribute("id"));
-  $(`#${name} div`).replaceChildren(svg);
+  viewports[name].show(svg);
   // The browser's font is not the one that the server measured, so labels are placed again.
   for (const node of states.filter((node) => node.matches(".node"))) {
     const { x, width } = node.firstElementChild.getBBox();
@@ -34,9 +32,6 @@ function load(name, chart) {
     const left = Math.min(...lines.map((line) => line.getAttribute("x")));
     lines.forEach((line) => line.setAttribute("x", left));
   }
-  const { width, height } = svg.viewBox.baseVal;
-  $(`#${name}`).style.setProperty("--width", `${width}px`);
-  $(`#${name}`).style.setProperty("--height", `${height}px`);
   return { source: chart.svg, states, edges };
 }
 
@@ -55,9 +50,10 @@ function drawChart(name, chart) {
     group.setAttribute("class", `edge ${count ? "taken" : ""} ${index === chart.last ? "last" : ""}`);
     label.textContent = count ? `${words} ×${count}` : words;
   });
+  viewports[name].follow(pictures[name].states[chart.states.indexOf(chart.current)]);
   $(`#${name}`).dataset.state = chart.current;
   $(`#${name} h2 b`).textContent = chart.within.join(" › ");
-  $(`#${name} div`).ariaLabel =
+  $(`#${name} .stage`).ariaLabel =
     `The ${name} chart, at ${chart.within.join(", ")}. Visited: ${[...visited].join(", ") || "none"}.`;
 }
 
@@ -65,9 +61,7 @@ export function drawCharts(view) {
   drawChart("workflow", view.charts.workflow);
   drawChart("lifecycle", view.charts.lifecycle);
   const fields = Object.entries(view.workflow_data ?? {});
-  $("#data").hidden = !view.charts.workflow;
+  $("#data").hidden = !fields.length && !view.deadline;
   $("#data h2 b").textContent = view.deadline ? `${view.deadline.trigger} is due ${date(view.deadline.at)}` : "";
-  fill($("#data dl"), fields, () =>
-    fields.map(([name, value]) => h("div", h("dt", name), clipped("dd", json(value), 300))),
-  );
+  fill($("#data dl"), fields, () => fields.map(([name, value]) => h("div", h("dt", name), h("dd", data(value)))));
 }

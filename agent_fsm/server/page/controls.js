@@ -1,35 +1,26 @@
-// Acting on the open conversation: send, cancel, approve, deny, fire and fork.
+// Acting on the open conversation: approve, deny, fire, go on, cancel and fork.
 
-import { parse, pathOf, post } from "./api.js";
-import { ask, report } from "./dialogs.js";
-import { $, fill, h, json, pause } from "./dom.js";
-import { chosen, encoded } from "./files.js";
+import { address, link } from "./address.js";
+import { command, submit } from "./commands.js";
+import { ask, line } from "./dialogs.js";
+import { $, fill, h, json } from "./dom.js";
+import { form } from "./forms.js";
+import { report } from "./problems.js";
 
-const BLANKS = { string: "", integer: 0, number: 0, boolean: false, array: [], object: {} };
-const message = $("#message");
-/** What has been typed or attached and not sent, for each conversation but the open one. */
-const drafts = new Map();
+const WAYS_ON = {
+  start: { why: "The workflow has not started.", label: "Start", route: "start" },
+  redo: { why: "Work was cut off, and may have taken effect.", label: "Redo it", route: "start", body: { redo: true } },
+  regenerate: { why: "The last turn failed.", label: "Try again", route: "regenerate" },
+};
+const NOT_LOADED = { pending_approvals: [], legal_moves: [], controls: {} };
+/** Each waiting call's card. It holds what has been typed, so it is made only once. */
+const cards = new Map();
 let session = null;
-let files = [];
-/** A message that may or may not have arrived keeps its id, so that sending it again can't run it twice. */
-let unsent = null;
 
-export const randomId = () => crypto.getRandomValues(new Uint32Array(1))[0].toString(36);
-
-async function command(name, body, id = session.id) {
-  report(null);
-  try {
-    return await post(`${pathOf(id)}/${name}`, body);
-  } catch (error) {
-    if (!error.outcome) throw error; // A turn that failed or was cancelled is already in the timeline.
-  }
-}
-
-/** A button that waits for its request, which may last as long as the turn. */
-function action(name, label, work) {
-  const button = h(name, { type: "button" }, label);
+/** Make a button do one piece of work at a time. */
+function acts(button, work) {
   button.onclick = async ({ detail }) => {
-    if (detail > 1) return; // The first click of a double may have moved another button under the pointer.
+    if (detail > 1) return; // By the second click of a double, the button may stand for something else.
     button.disabled = true;
     await Promise.resolve().then(work).catch(report);
     button.disabled = false;
@@ -37,105 +28,78 @@ function action(name, label, work) {
   return button;
 }
 
-function setFiles(list) {
-  files = list;
-  message.required = !files.length;
-  $("#chosen").replaceChildren(...files.map((file) => chosen(file, () => dropFiles([file]))));
-}
-
-function addFiles(list) {
-  unsent = null;
-  setFiles([...files, ...list]);
-}
-
-function dropFiles(list) {
-  unsent = null;
-  setFiles(files.filter((file) => !list.includes(file)));
-}
-
-$("#attach").onclick = () => $("#picker").click();
-$("#picker").onchange = ({ target }) => {
-  addFiles(target.files);
-  target.value = ""; // Otherwise choosing the same file again would be no change.
-  message.focus();
-};
-
-$("#composer").onsubmit = async (event) => {
-  event.preventDefault();
-  const [to, text, attached] = [session.id, message.value, files];
-  if (unsent?.to !== to || unsent.text !== text) unsent = { to, text, id: `inspector-${randomId()}${randomId()}` };
-  try {
-    const body = { text, message_id: unsent.id, wait: false };
-    await command("messages", { ...body, files: await Promise.all(attached.map(encoded)) }, to);
-    dropFiles(attached);
-    if (session.id !== to) drafts.delete(to);
-    else if (message.value.startsWith(text)) message.value = message.value.slice(text.length);
-  } catch (error) {
-    report(error);
-  }
-};
-
-message.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  message.form.requestSubmit();
-};
-
-$("#cancel").onclick = () => command("cancel", { reason: "Cancelled in the inspector." }).catch(report);
+acts($("#cancel"), () => {
+  const { current_message } = session.latest.controls;
+  return command(session, "cancel", { message_id: current_message, reason: "Cancelled in the inspector." });
+});
 
 $("#fork").onclick = () => {
-  const at = session.seq;
-  const question = {
-    title: `Fork at event ${at}`,
-    label: "Id of the copy. Unfinished work in it is cancelled.",
-    action: "Fork",
-  };
-  ask({ ...question, value: `${session.id}-fork-${at}` }, async (id) => {
-    await command("fork", { id, at });
-    location.hash = encodeURIComponent(id);
+  const [original, at] = [session, session.seq];
+  const field = line("Id of the copy. Unfinished work in it is cancelled.", `${original.id}-fork-${at}`);
+  ask({ title: `Fork at event ${at}`, action: "Fork", field }, async (id) => {
+    await command(original, "fork", { id, at });
+    location.hash = address(id);
   });
 };
 
-function approval({ id, name, arguments: given }) {
+function approval({ id, name, arguments: given }, schema) {
+  const decide = (route, body) => command(session, route, { id, wait: false, ...body });
+  const [shown, edit] = [h("div", h("pre", json(given))), h("button.plain", "Edit arguments")];
+  let fields = null;
+  edit.onclick = () => {
+    fields = fields ? null : form(schema, given);
+    shown.replaceChildren(fields?.element ?? h("pre", json(given)));
+    edit.textContent = fields ? "Undo edits" : "Edit arguments";
+  };
   const reason = h("input", { placeholder: "Reason, if you deny it", ariaLabel: "Reason for denial" });
-  const deny = action("button", "Deny", () => command("deny", { id, reason: reason.value }));
-  const approve = action("button.primary", "Approve", () => command("approve", { id }));
-  const title = h("div.head", h("b", name), "is waiting for approval");
-  return h("div.pending", title, h("pre", json(given)), h("div.choices", reason, deny, approve));
+  const deny = acts(h("button", "Deny"), () => decide("deny", { reason: reason.value }));
+  const approve = acts(h("button.primary", "Approve"), () => {
+    const edited = fields?.read() ?? given;
+    return decide("approve", json(edited) === json(given) ? {} : { arguments: edited });
+  });
+  const title = h("div.head", h("b", name), "is waiting for approval", edit);
+  return h("div.pending", title, shown, h("div.choices", reason, deny, approve));
 }
 
-function move({ trigger, target, description, payload }) {
-  const fire = (payload) => command("fire", { trigger, payload });
-  const askForPayload = () => {
-    const fields = Object.entries(payload.properties ?? {});
-    const blank = Object.fromEntries(
-      fields.map(([name, field]) => [name, field.default ?? BLANKS[field.type] ?? null]),
-    );
-    const question = { title: `Fire ${trigger}`, label: "Payload, as JSON", action: "Fire", type: "json" };
-    ask({ ...question, value: JSON.stringify(blank, null, 2) }, async (text) => {
-      // A refusal comes at once. The reply may take a whole turn, which the form should not cover.
-      const firing = fire(parse(text));
-      await Promise.race([firing, pause(1000)]);
-      firing.catch(report);
-    });
-  };
-  const button = action("button.move", [h("b", trigger), ` → ${target}`], payload ? askForPayload : fire);
-  return Object.assign(button, { title: description });
+/** Cards that stay are not touched, as moving one would take the focus from it. */
+function drawApprovals({ pending_approvals, controls }) {
+  const wanted = pending_approvals.map((call) => {
+    const key = json([session.id, call]);
+    if (!cards.has(key)) cards.set(key, approval(call, controls.schemas[call.id]));
+    return cards.get(key);
+  });
+  for (const card of [...$("#approvals").children]) if (!wanted.includes(card)) card.remove();
+  $("#approvals").append(...wanted.filter((card) => !card.isConnected));
 }
+
+function move({ trigger, target, description, payload: schema }) {
+  const button = h("button.move", { title: description }, h("b", trigger), ` → ${target}`);
+  return acts(button, () => {
+    const to = session;
+    const fire = (payload) => submit(to, "fire", { trigger, payload });
+    return schema ? ask({ title: `Fire ${trigger}`, action: "Fire", field: form(schema) }, fire) : fire();
+  });
+}
+
+const wayOn = ({ why, label, route, body }) => [
+  h("span.quiet", why),
+  acts(h("button", label), () => submit(session, route, body)),
+];
 
 export function drawControls(current) {
-  if (session && session.id !== current.id) {
-    drafts.set(session.id, { text: message.value, files });
-    message.value = drafts.get(current.id)?.text ?? "";
-    setFiles(drafts.get(current.id)?.files ?? []);
-  }
   session = current;
-  const view = session.latest ?? { state: "Ready", pending_approvals: [], legal_moves: [] };
+  const view = session.latest ?? NOT_LOADED;
+  const { refusal, current_message, way_on } = view.controls;
   // The past can be forked, not acted on.
   $("#controls").inert = session.at !== null;
-  $("#controls").hidden = Boolean(view.parent);
-  $("#cancel").hidden = view.state === "Ready";
-  fill($("#approvals"), [session.id, view.pending_approvals], ([, calls]) => calls.map(approval));
+  $("#controls").hidden = Boolean(view.parent || refusal);
+  $("#cancel").hidden = !current_message;
+  fill($("#owner"), [session.id, view.parent, refusal], ([id, parent]) => {
+    if (!parent) return [refusal];
+    return ["This is a child of ", link(parent, parent, { call: id.slice(parent.length + 1) }), ", which drives it."];
+  });
+  drawApprovals(view);
+  fill($("#way-on"), [session.id, way_on], () => (way_on ? wayOn(WAYS_ON[way_on]) : []));
   const legal = [session.id, view.legal_moves.filter(({ by }) => by === "app"), view.legal_moves_error];
   fill($("#moves"), legal, ([, moves, error]) => [
     moves.length && h("span.quiet", "Fire"),

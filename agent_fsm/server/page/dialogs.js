@@ -1,43 +1,55 @@
-// Asking for one value, and reporting a failure.
+// Asking for something. A question that interrupts another, such as for the token, gives way to it again.
 
-import { $ } from "./dom.js";
+import { $, h } from "./dom.js";
+import { report } from "./problems.js";
 
 const dialog = $("#ask");
-$("#ask [type=button]").onclick = () => dialog.close();
-$("#problem button").onclick = () => report(null);
+const forms = [];
 
-/** Show a form until `use` takes its value without throwing, or it is closed. */
-export function ask({ title, label, action, value = "", type = "text" }, use) {
-  const [input, area] = [$("#ask input"), $("#ask textarea")];
-  const [field, other] = type === "json" ? [area, input] : [input, area];
-  const [button, fault] = [$("#ask .primary"), $("#ask [role=alert]")];
-  Object.assign(field, { value, hidden: false, disabled: false, required: true });
-  Object.assign(other, { hidden: true, disabled: true });
-  Object.assign(button, { textContent: action, disabled: false });
-  input.type = type === "password" ? type : "text";
-  $("#ask-title").textContent = title;
-  $("#ask label span").textContent = label;
-  fault.textContent = "";
-  const submit = async (event) => {
-    event.preventDefault();
-    button.disabled = true;
-    const error = await Promise.resolve(field.value)
-      .then(use)
-      .then(
-        () => null,
-        (error) => error,
-      );
-    if (!dialog.open || dialog.onsubmit !== submit) return report(error);
-    button.disabled = false;
-    if (error) fault.textContent = error.message;
-    else dialog.close();
-  };
-  dialog.onsubmit = submit;
-  dialog.showModal();
-  field.select();
+function showLast() {
+  if (!forms.length) return dialog.close();
+  dialog.replaceChildren(forms.at(-1));
+  if (!dialog.open) dialog.showModal();
+  dialog.querySelector("input, textarea, select")?.focus();
+  if (document.activeElement.matches("input")) document.activeElement.select();
 }
 
-export function report(error) {
-  $("#problem span").textContent = error?.message ?? "";
-  $("#problem").hidden = !error;
+function finish(form) {
+  if (forms.includes(form)) forms.splice(forms.indexOf(form), 1);
+  if (form.isConnected) showLast();
+  form.remove();
+}
+
+dialog.oncancel = (event) => {
+  event.preventDefault();
+  finish(forms.at(-1));
+};
+// A browser may close it at a second Escape without asking.
+dialog.onclose = () => dialog.open || forms.splice(0);
+
+/** Show `{element, read}` until `use` takes its value without throwing, or it is closed. */
+export function ask({ title, action, field }, use) {
+  const [button, fault] = [h("button.primary", action), h("p", { role: "alert" })];
+  const close = h("button", { type: "button", onclick: () => finish(form) }, "Close");
+  const form = h("form", h("h2", { id: "ask-title" }, title), field.element, fault, h("menu", button, close));
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    [button.disabled, fault.textContent] = [true, ""];
+    try {
+      await use(field.read());
+      finish(form);
+    } catch (error) {
+      if (forms.includes(form)) fault.textContent = error.message;
+      else report(error);
+    }
+    button.disabled = false;
+  };
+  forms.push(form);
+  showLast();
+}
+
+/** A field for one line of text. */
+export function line(label, value = "", type = "text") {
+  const input = h("input", { type, value, required: true, autocomplete: "off", spellcheck: false });
+  return { element: h("label", h("span", label), input), read: () => input.value };
 }

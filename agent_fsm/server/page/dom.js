@@ -42,6 +42,8 @@ export const unmasked = (text) =>
   text.replace(/[\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069]/g, (c) => `\\u${c.charCodeAt(0).toString(16)}`);
 
 export const json = (value) => unmasked(JSON.stringify(value, null, 1).replace(/\n */g, " "));
+export const isObject = (value) =>
+  value !== null && typeof value === "object" && !Array.isArray(value) && !JSON.isRawJSON?.(value);
 export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
@@ -79,6 +81,21 @@ const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycl
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
 export const clock = (time) => CLOCK.format(time * 1000);
 export const date = (time) => DATE.format(time * 1000);
+
+const DAY = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const RECENT = new Intl.DateTimeFormat(undefined, {
+  month: "short",
+  day: "numeric",
+  hour: "2-digit",
+  minute: "2-digit",
+  hourCycle: "h23",
+});
+
+/** With the time in place of the year, if that is this year. */
+export function shortDate(time) {
+  const then = new Date(time * 1000);
+  return (then.getFullYear() === new Date().getFullYear() ? RECENT : DAY).format(then);
+}
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 

@@ -1,7 +1,7 @@
 // Attachments: showing those in the timeline, and choosing those of the next message.
 
-import { report } from "./dialogs.js";
 import { count, h, size, unmasked } from "./dom.js";
+import { report } from "./problems.js";
 
 const label = (name, ...about) => [h("b", unmasked(name)), h("span.quiet", about.join(" · "))];
 

@@ -9,7 +9,10 @@ export function bindKeys(currentSession) {
     ArrowRight: (s) => s.scrub(s.seq + 1),
     k: (s) => s.scrub(s.events.findLast((event) => event.seq < s.seq && isMessage(event))?.seq ?? 1),
     j: (s) => s.scrub(s.events.find((event) => event.seq > s.seq && isMessage(event))?.seq ?? null),
-    l: (s) => s.scrub(null),
+    p: () => $("#previous-failure").click(),
+    n: () => $("#next-failure").click(),
+    l: () => $("#live").click(),
+    s: () => $("#find").focus(),
     f: () => $("#fork").checkVisibility() && $("#fork").click(),
     e: () => $("#every").click(),
     m: () => $("#message").focus(),
@@ -21,7 +24,7 @@ export function bindKeys(currentSession) {
     if (event.ctrlKey || event.metaKey || event.altKey || $("dialog[open]")) return;
     if (target.matches("textarea, select, input:not([type=range], [type=checkbox])")) {
       if (key === "Escape") $("#timeline").focus();
-    } else if (Object.hasOwn(KEYS, key)) {
+    } else if (Object.hasOwn(KEYS, key) && !(target.matches(".stage") && key.startsWith("Arrow"))) {
       event.preventDefault();
       KEYS[key](currentSession());
     }

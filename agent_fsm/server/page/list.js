@@ -1,24 +1,40 @@
 // The list of conversations. It is polled, as a browser allows a site few connections and each stream holds one.
 
+import { address } from "./address.js";
 import { get, pathOf } from "./api.js";
-import { $, count, duration, fill, h, pill } from "./dom.js";
+import { $, count, date, fill, h, pill, shortDate } from "./dom.js";
 
 const PAGE = 500;
-const ROWS = 200;
+const ROWS = 100;
+const LABEL = /^[\w.:/-]{1,64}=./;
 const [search, filter, list] = [$("#search"), $("#filter"), $("#conversations")];
 const workflowStates = new Set();
 let found = [];
+let rows = ROWS;
 let pages = 1;
 let open = null;
 let latest = 0;
 let hasMore = false;
+let newestFirst = true;
+let label = null;
+
+async function getPage(after) {
+  const query = new URLSearchParams({ limit: PAGE, after, newest_first: newestFirst, ...(label && { label }) });
+  try {
+    return await get(`conversations?${query}&${filter.value}`);
+  } catch (error) {
+    if (error.kind !== "ConfigurationError" || !newestFirst) throw error;
+    newestFirst = false; // An application's own store may list only in order of id.
+    return getPage(after);
+  }
+}
 
 /** Fetch the list again, and return it with the most recently active first. */
 export async function refreshList() {
   const [asked, infos] = [++latest, []];
   let next = "";
   for (let page = 0; page < pages && next !== null; page++) {
-    const answer = await get(`conversations?limit=${PAGE}&after=${encodeURIComponent(next)}&${filter.value}`);
+    const answer = await getPage(next);
     infos.push(...answer.conversations);
     next = answer.next;
   }
@@ -32,21 +48,18 @@ export async function refreshList() {
   return found;
 }
 
-function age(time) {
-  const seconds = Date.now() / 1000 - time;
-  return seconds < 60 ? "now" : duration(seconds).replace(/\.\d/, "");
-}
+const labelsOf = (info) => Object.entries(info.labels).map(([key, value]) => `${key}=${value}`);
 
-function item({ id, state, workflow_state, seq, age }) {
+function item(info) {
+  const { id, parent, agent, state, failure, workflow_state, seq, updated } = info;
+  const about = [id, failure, count(seq, "event"), date(updated), ...labelsOf(info)];
+  const labels = labelsOf(info).map((words) => h("span.label", words));
   const link = h(
-    "a",
-    {
-      href: `#${encodeURIComponent(id)}`,
-      title: `${id}, ${count(seq, "event")}`,
-      ariaCurrent: id === open ? "page" : null,
-    },
-    h("div", h("b", id), h("span.quiet", age)),
-    h("div", pill(state), h("span.quiet", workflow_state)),
+    parent ? "a.child" : "a",
+    { href: address(id), title: about.filter(Boolean).join("\n"), ariaCurrent: id === open ? "page" : null },
+    h("div", h("b", parent ? `↳ ${agent || id.slice(parent.length + 1)}` : id), h("time.quiet", shortDate(updated))),
+    h("div", pill(failure ? "Failed" : state), h("span.quiet", parent ? `of ${parent}` : workflow_state)),
+    labels.length && h("p", labels),
   );
   return h("li", link);
 }
@@ -59,8 +72,8 @@ export function drawList(id, states = []) {
     $("#workflow-states").append(h("option", { value: `workflow_state=${encodeURIComponent(state)}` }, state));
   }
   const wanted = search.value.toLowerCase();
-  const matches = found.filter((info) => info.id.toLowerCase().includes(wanted));
-  const shown = matches.slice(0, ROWS * pages).map((info) => ({ ...info, age: age(info.updated) }));
+  const matches = found.filter((info) => [info.id, ...labelsOf(info)].join("\n").toLowerCase().includes(wanted));
+  const shown = matches.slice(0, rows);
   const focused = list.contains(document.activeElement) && document.activeElement.href;
   fill(list, [shown, open], () => shown.map(item));
   if (focused) [...list.querySelectorAll("a")].find((link) => link.href === focused)?.focus();
@@ -68,20 +81,25 @@ export function drawList(id, states = []) {
   $("#more").hidden = !hasMore && shown.length === matches.length;
 }
 
-function load(count) {
-  pages = count;
-  refreshList().catch(() => {}); // The next poll shows that the server is away.
+function load(pageCount, rowCount) {
+  [pages, rows] = [pageCount, rowCount];
+  refreshList().catch(() => {}); // The next poll reports it.
 }
 
-filter.onchange = () => load(1);
-$("#more").onclick = () => load(pages + 1);
-search.oninput = () => drawList(open);
+filter.onchange = () => load(1, ROWS);
+$("#more").onclick = () => load(list.childElementCount < rows ? pages + 1 : pages, rows + ROWS);
+search.oninput = () => {
+  const before = label;
+  label = LABEL.test(search.value) ? search.value : null;
+  drawList(open);
+  if (label !== before) load(1, ROWS);
+};
 search.onkeydown = async ({ key }) => {
   if (key !== "Enter" || !search.value) return;
   const [id, nearest] = [search.value, list.querySelector("a")?.hash];
-  const unknown = await get(pathOf(id)).then(
+  const unknown = await get(`${pathOf(id)}/labels`).then(
     () => false,
     (error) => error.status === 404,
   );
-  location.hash = (unknown && nearest) || encodeURIComponent(id);
+  location.hash = (unknown && nearest) || address(id);
 };

@@ -1,28 +1,47 @@
 // Starts the page, and redraws its parts when the open conversation changes.
 
+import { address, readAddress } from "./address.js";
 import { get, setToken } from "./api.js";
 import { drawCharts } from "./charts.js";
-import { drawControls, randomId } from "./controls.js";
-import { ask, report } from "./dialogs.js";
-import { $, number, perFrame, tokens } from "./dom.js";
+import { randomId } from "./commands.js";
+import { drawComposer } from "./composer.js";
+import { drawControls } from "./controls.js";
+import { ask, line } from "./dialogs.js";
+import { $, number, pause, perFrame, tokens } from "./dom.js";
+import { drawFinder } from "./finder.js";
 import { bindKeys } from "./keys.js";
 import { drawList, refreshList } from "./list.js";
+import { hasProblem, report } from "./problems.js";
 import { drawScrubber, paintTicks } from "./scrubber.js";
 import { Session } from "./session.js";
 import { drawTimeline } from "./timeline.js";
 
 const POLL_MS = 1500;
+const PATIENCE_SECONDS = 10;
 const root = document.documentElement;
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 let session = null;
 let drawnView = null;
+/** How the last poll went: "Connected", "Read-only", "Reconnecting" or "Signed out". */
+let contact = "";
+
+function drawConnection() {
+  const words = hasProblem("stream") && contact !== "Signed out" ? "Reconnecting" : contact;
+  if ($("#connection").textContent !== words) $("#connection").textContent = words;
+  $("#connection").dataset.state = ["Connected", "Read-only"].includes(words) ? "Ready" : "Error";
+  $("#sign-in").hidden = contact !== "Signed out";
+}
 
 const draw = perFrame(() => {
-  const { view } = session;
+  const { view, seq } = session;
+  drawComposer(session);
   drawControls(session);
   drawTimeline(session);
+  drawFinder(session);
   drawScrubber(session);
-  $("aside").ariaBusy = !view;
+  drawConnection();
+  $("aside").ariaBusy = view?.seq !== seq;
+  $("#stale").textContent = `Waiting for the charts and data of event ${number(seq)}`;
   if (view === drawnView) return;
   drawnView = view;
   $("#state").textContent = $("#state").dataset.state = view?.state ?? "";
@@ -33,51 +52,57 @@ const draw = perFrame(() => {
   drawList(session.id, view.charts.workflow?.states);
 });
 
-function open() {
-  const id = new URLSearchParams(`id=${location.hash.slice(1).replace(/[+&]/g, encodeURIComponent)}`).get("id");
-  if (!id) return location.replace(`#${encodeURIComponent(session.id)}`);
+function open(id) {
   session?.close();
-  session = new Session(id, { onChange: draw, onError: report, onLost: open });
+  session = new Session(id, { onChange: draw, onLost: () => open(id).scrub(null) });
   $("#title").textContent = $("#title").title = id;
   document.title = `${id} · agent_fsm`;
-  report(null);
   drawList(id);
-  draw();
+  return session;
 }
 
-async function poll(role) {
-  const [connection, error] = [
-    $("#connection"),
-    document.hidden
-      ? null
-      : await refreshList().then(
-          () => null,
-          (e) => e,
-        ),
-  ];
-  if (error?.status === 401) return location.reload();
-  connection.textContent = error ? "Reconnecting" : role;
-  connection.dataset.state = error ? "Error" : "Ready";
-  setTimeout(poll, POLL_MS, role);
+function followAddress() {
+  const { id, ...place } = readAddress();
+  if (!id) return location.replace(address(session.id));
+  (id === session?.id ? session : open(id)).go(place);
 }
 
-async function start() {
-  const { read_only } = await get("health");
+/** Refresh the list, and start the page if this is the first answer. */
+async function refresh() {
+  const { read_only } = await get("health", PATIENCE_SECONDS);
   const [newest] = await refreshList();
-  if (!location.hash) history.replaceState(null, "", `#${encodeURIComponent(newest?.id ?? "main")}`);
-  onhashchange = open;
-  open();
+  if (!session) {
+    if (!readAddress().id) history.replaceState(null, "", address(newest?.id ?? "main"));
+    onhashchange = followAddress;
+    followAddress();
+    bindKeys(() => session);
+  }
   // The controls appear with the first drawing, which gives them their conversation.
   requestAnimationFrame(() => document.body.classList.toggle("writable", !read_only));
-  bindKeys(() => session);
-  poll(read_only ? "Read-only" : "Connected");
+  contact = read_only ? "Read-only" : "Connected";
+  report(null, "list");
+  drawConnection();
 }
 
+async function poll() {
+  for (; ; await pause(POLL_MS)) {
+    if (document.hidden && session) continue;
+    if (contact === "Signed out" && $("#ask").open) continue;
+    await refresh().catch((error) => {
+      if (error.status === 401 && contact !== "Signed out") signIn();
+      contact = error.status === 401 ? "Signed out" : "Reconnecting";
+      if (session || error.status !== 401) report(error, "list");
+      drawConnection();
+    });
+  }
+}
+
+/** The page stays as it is, with all that has been typed in it. */
 function signIn() {
-  const label = "This server needs its bearer token. It is kept until you close the tab.";
-  ask({ title: "Token", label, action: "Continue", type: "password" }, (token) => {
+  const field = line("This server needs its bearer token. It is kept until you close the tab.", "", "password");
+  ask({ title: "Token", action: "Continue", field }, (token) => {
     setToken(token);
-    return start();
+    return refresh();
   });
 }
 
@@ -86,9 +111,10 @@ function setTheme(theme) {
   paintTicks();
 }
 
+$("#sign-in").onclick = signIn;
 $("#new").onclick = () => {
-  const question = { title: "New conversation", label: "Id", action: "Open", value: `chat-${randomId()}` };
-  ask(question, (id) => (location.hash = encodeURIComponent(id)));
+  const question = { title: "New conversation", action: "Open", field: line("Id", `chat-${randomId()}`) };
+  ask(question, (id) => (location.hash = address(id)));
 };
 $("#theme").onclick = () => {
   const isDark = root.dataset.theme ? root.dataset.theme === "dark" : systemIsDark.matches;
@@ -96,4 +122,4 @@ $("#theme").onclick = () => {
 };
 systemIsDark.onchange = paintTicks;
 setTheme(localStorage.getItem("theme"));
-start().catch((error) => (error.status === 401 ? signIn() : report(error)));
+poll();

@@ -1,12 +1,14 @@
 // What the timeline shows for each kind of event.
 
+import { link } from "./address.js";
 import { clipped, clock, count, date, duration, h, json, tokens, unmasked } from "./dom.js";
 import { attachments } from "./files.js";
+import { code, data } from "./json.js";
+import { callId } from "./session.js";
 
 const facts = (...parts) => h("span.facts", parts.filter(Boolean).join(" · "));
 const head = (title, ...rest) => h("div.head", h("b", title), ...rest);
 const text = (value) => value && clipped("div.text", value, 4000);
-const code = (value) => value && clipped("pre", unmasked(value));
 const failure = (error) => error && [text(`${error.kind}: ${error.message}`), code(error.partial_text)];
 const reasoning = (value) => value && h("details", h("summary", "Reasoning"), text(value));
 const source = ({ title, url, quote }) => [title, url, quote].filter(Boolean).join(" · ");
@@ -15,9 +17,38 @@ const tag = (name, words) => h(`span.tag.${name}`, words);
 const withheld = (isSo) => isSo && tag("bad", "withheld");
 const progress = (line) => line && h("div.progress", unmasked(line.slice(0, 500)));
 const move = (e) => [h("span.node", e.source), h("span.arrow", e.trigger), h("span.node.target", e.target)];
-const link = (id, words) => h("a", { href: `#${encodeURIComponent(id)}` }, words);
 const branchLink = (e, session) => link(`${session.id}/${e.key}`, `Branch ${e.index + 1}`);
 const note = (...words) => ["note", h("div.head", ...words)];
+
+function childLink(e, session) {
+  const id = `${session.id}/${callId(e)}`;
+  return session.children.has(id) && link(id, "Open its conversation");
+}
+
+/** "queued" or "withdrawn", for a message that no turn has taken. */
+function standing(e, session) {
+  const { TurnStarted, MessageJoined, TurnEnded } = session.messages.get(e.message_id);
+  if (TurnStarted || MessageJoined || TurnEnded?.status === "answered") return null;
+  if (TurnEnded) return TurnEnded.status === "cancelled" ? "withdrawn" : null;
+  return "queued";
+}
+
+/** A link to the message whose turn it is. */
+function inReplyTo({ message_id }, session) {
+  const asked = session.messages.get(message_id)?.MessageAccepted;
+  const words = asked?.text || asked?.move?.trigger;
+  if (!words) return null;
+  return h("span.reply", link(session.id, `to “${words.slice(0, 80)}”`, { at: asked.seq }));
+}
+
+/** All that a row shows and that can change after its event. When this does, the row is drawn again. */
+export function news(e, session) {
+  if (e.type === "MessageAccepted") return [standing(e, session), session.withheld.includes(e.message_id)];
+  const id = callId(e);
+  if (!id) return null;
+  const { ToolFinished, BranchFinished } = session.calls.get(id);
+  return [!(ToolFinished ?? BranchFinished), session.progress.get(id), session.children.has(`${session.id}/${id}`)];
+}
 
 const startOfHistory = (e) => `the first ${e.first ? count(e.first, "message") : count(e.exchanges, "exchange")}`;
 
@@ -41,25 +72,28 @@ function dataChange([operation, path, value]) {
 /** The kind of row, which is its CSS classes, then its content. A "minor" row shows only when it is asked for. */
 const ROWS = {
   MessageAccepted(e, _, session) {
+    const place = standing(e, session) && tag("waiting", standing(e, session));
     if (e.move) {
       const who = e.move.visit == null ? "Application" : "Deadline";
-      return ["workflow", head(who, "fires", h("code", e.move.trigger)), e.move.payload && code(json(e.move.payload))];
+      return ["workflow", head(who, "fires", h("code", e.move.trigger), place), e.move.payload && data(e.move.payload)];
     }
-    if (e.regenerate) return ["retry", head("Asked to regenerate")];
-    if (e.role === "assistant") return ["agent", head("Agent", facts("added")), text(e.text)];
-    if (e.text == null) return ["workflow", head("Application", "starts the workflow")];
+    if (e.regenerate) return ["retry", head("Asked to regenerate", place)];
+    if (e.role === "assistant") return ["agent", head("Agent", place, facts("added")), text(e.text)];
+    if (e.overrides?.redo) return ["workflow", head("Application", "redoes what was cut off", place)];
+    if (e.text == null) return ["workflow", head("Application", "starts the workflow", place)];
     const about = facts(e.role && "added", e.when_busy, e.metadata && json(e.metadata));
-    const title = head("User", withheld(session.withheld.includes(e.message_id)), about);
+    const title = head("User", place, withheld(session.withheld.includes(e.message_id)), about);
     return ["user", title, text(e.text), attachments(e, session)];
   },
   Rewound: (e) => ["retry", head("Went back", e.forced && tag("bad", "forced"), "to before", h("code", e.message_id))],
   RequestStopped: () => ["note", h("div.head", "A hook stopped the request, so what was new in it is withheld")],
   MessageChecked: () => ["note minor", h("div.head", "The hooks passed the message")],
-  ModelResponded({ message, model, seconds, usage }) {
+  ModelResponded(e, _, session) {
+    const { message, model, seconds, usage } = e;
     const about = facts(model, duration(seconds), tokens(usage));
     const cut = withheld(message.withheld) || (message.interrupted && tag("bad", "unfinished"));
     const calls = message.tool_calls.map((call) => h("code", { title: call.arguments.slice(0, 500) }, call.name));
-    const title = head("Agent", cut, calls.length && "calls", calls, about);
+    const title = head("Agent", cut, calls.length ? "calls" : inReplyTo(e, session), calls, about);
     const content = [reasoning(message.reasoning), text(message.text), sources(message.citations)];
     return [message.withheld ? "failure" : "agent", title, ...content];
   },
@@ -71,36 +105,34 @@ const ROWS = {
     return [next ? "retry" : "failure", title, failure(e.error)];
   },
   ToolStarted(e, call, session) {
-    const title = head(e.name, !call.ToolFinished && tag("busy", "running"));
+    const title = head(e.name, !call.ToolFinished && tag("busy", "running"), childLink(e, session));
     const card = h("div.card", code(e.arguments));
     return [call.ToolFinished ? "tool minor" : "tool", title, card, progress(session.progress.get(e.call_id))];
   },
-  ToolFinished({ result, seconds, usage }, call, session) {
+  ToolFinished(e, call, session) {
+    const { result, seconds, usage } = e;
     const about = facts(seconds != null && duration(seconds), tokens(usage));
-    const title = head(result.name, result.is_error && tag("bad", "error"), withheld(result.withheld), about);
+    const tags = [result.is_error && tag("bad", "error"), withheld(result.withheld)];
+    const title = head(result.name, tags, childLink(e, session), about);
     const card = h("div.card", code((call.ToolStarted ?? call.asked)?.arguments), code(result.text || "(empty)"));
     return ["tool", title, card, attachments(result, session)];
   },
   ToolFinishedLate({ result }, _, session) {
     return ["retry", head(result.name, "finished late"), code(result.text), attachments(result, session)];
   },
-  ApprovalRequested: ({ approval }) => [
-    "approval",
-    head(approval.name, "needs approval"),
-    code(json(approval.arguments)),
-  ],
+  ApprovalRequested: ({ approval }) => ["approval", head(approval.name, "needs approval"), data(approval.arguments)],
   ApprovalDecided(e, call) {
     const title = head(e.approved ? "Approved" : "Denied", h("code", call.ApprovalRequested?.approval.name));
-    return [e.approved ? "approved" : "failure", title, text(e.reason), e.arguments && code(json(e.arguments))];
+    return [e.approved ? "approved" : "failure", title, text(e.reason), e.arguments && data(e.arguments)];
   },
   StateChanged(e) {
     if (e.chart !== "workflow") return ["note minor", h("div.head", move(e))];
     const crossed = facts(e.left && `leaves ${e.left.join(", ")}`, e.entered && `enters ${e.entered.join(", ")}`);
     return ["workflow", h("div.head", move(e), crossed), failure(e.error)];
   },
-  TurnEnded(e) {
+  TurnEnded(e, _, session) {
     if (!e.error) return ["note minor", h("div.head", `Turn ${e.status}`)];
-    return ["failure", head(`Turn ${e.status}`), failure(e.error)];
+    return ["failure", head(`Turn ${e.status}`, inReplyTo(e, session)), failure(e.error)];
   },
   BranchesStarted(e) {
     const tasks = e.tasks.map((task, index) => `${index + 1}. ${task.text.slice(0, 200)}`);
@@ -112,7 +144,8 @@ const ROWS = {
   },
   BranchFinished(e, _, session) {
     const title = head(branchLink(e, session), e.status !== "answered" && tag("bad", e.status), facts(tokens(e.usage)));
-    return ["tool", title, failure(e.error), e.output != null && code(typeof e.output === "string" ? e.output : json(e.output))];
+    const output = typeof e.output === "string" ? code(e.output) : e.output != null && data(e.output);
+    return ["tool", title, failure(e.error), output];
   },
   KeyUsed: (e) => ["note minor", h("div.head", h("code", e.name), "used its idempotency key")],
   ApprovalsWithdrawn: () => note("A child's deadline passed, so the calls are no longer waiting"),
@@ -120,10 +153,10 @@ const ROWS = {
   TimerSet: (e) => ["note minor", h("div.head", e.at ? `The timer is set for ${date(e.at)}` : "The timer is off")],
   ChildProgressed: () => ["note minor", h("div.head", "A child made progress after a crash")],
   ActionStarted: (e) => note("Runs", h("code", e.action), `of ${e.state}`),
-  ActionFinished(e) {
+  ActionFinished(e, _, session) {
     if (e.error) return ["failure", head(`${e.action} failed`), failure(e.error)];
     if (e.text == null) return ["note minor", h("div.head", h("code", e.action), "finished")];
-    return ["agent", head("Agent", facts("code")), text(e.text)];
+    return ["agent", head("Agent", inReplyTo(e, session), facts("code")), text(e.text)];
   },
   DataChanged(e) {
     return note("Data", clipped("code", e.patch.map(dataChange).join(", "), 300));
@@ -158,7 +191,7 @@ const ROWS = {
 };
 
 export function row(event, session) {
-  const call = session.calls.get(event.approval_id ?? event.call_id ?? event.result?.call_id ?? event.key) ?? {};
+  const call = session.calls.get(callId(event)) ?? {};
   const [kind, ...content] = ROWS[event.type]?.(event, call, session) ?? note(event.type);
   const time = h("time", { title: `Event ${event.seq}, ${date(event.time)}` }, clock(event.time));
   const element = h("div", { className: `row ${kind}` }, time, h("i"), h("div.body", ...content));
@@ -166,13 +199,12 @@ export function row(event, session) {
   return element;
 }
 
-export function draftRow(draft) {
+export function draftRow(draft, session) {
+  const gap = draft.isTail && h("div.progress", "… The start was written before this page was listening.");
+  const title = head("Agent", tag("busy", "writing"), inReplyTo(draft, session));
   const thinking = !draft.TextDelta && h("div.text.quiet", draft.ReasoningDelta.slice(-400));
-  const body = h("div.body", head("Agent", tag("busy", "writing")), thinking || h("div.text", draft.TextDelta));
+  const body = h("div.body", title, gap, thinking || h("div.text", draft.TextDelta));
   return h("div.row.agent", h("time"), h("i"), body);
 }
 
 export const progressRow = (line) => h("div.row.note", h("time"), h("i"), h("div.body", progress(line)));
-
-export const rawEvent = (event) =>
-  h("details.raw", h("summary", `Event ${event.seq} as JSON`), clipped("pre", JSON.stringify(event, null, 2), 4000));

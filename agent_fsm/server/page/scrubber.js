@@ -1,23 +1,15 @@
-// The slider over the whole journal, with a tick for each event worth finding.
+// The slider over the whole journal, with a tick for each event worth finding, and the notice that one is in the past.
 
-import { $, number } from "./dom.js";
+import { $, date, number } from "./dom.js";
+import { KINDS } from "./kinds.js";
 
 const [slider, canvas] = [$("#position"), $("#track canvas")];
 const THUMB = 12;
-// From least to most urgent, as a later tick covers an earlier one.
-const TICKS = [
-  ["--edge", 0.3, () => true],
-  ["--tool", 0.6, (e) => e.type === "ToolFinished"],
-  ["--accent", 0.6, (e) => e.type === "MessageAccepted"],
-  ["--flow", 1, (e) => e.chart === "workflow"],
-  ["--warn", 1, (e) => e.type === "ApprovalRequested"],
-  ["--bad", 1, (e) => e.type === "ModelFailed" || e.status === "failed"],
-];
+const TICKS = [{ tick: ["--edge", 0.2, 2], has: () => true }, ...Object.values(KINDS)];
 let session = null;
 let painted = null;
 
 slider.oninput = () => session.scrub(slider.value === slider.max ? null : +slider.value);
-$("#live").onclick = () => session.scrub(null);
 new ResizeObserver(paintTicks).observe(canvas);
 
 export function paintTicks() {
@@ -27,11 +19,12 @@ export function paintTicks() {
   Object.assign(canvas, { width: width * scale, height: height * scale });
   context.scale(scale, scale);
   const step = (width - THUMB) / Math.max(1, events.length - 1);
-  for (const [colour, size, matches] of TICKS) {
+  for (const { tick, has } of TICKS) {
+    const [colour, size, breadth] = tick;
     canvas.style.color = `var(${colour})`;
     context.fillStyle = getComputedStyle(canvas).color;
-    const places = new Set(events.filter(matches).map((event) => Math.round(THUMB / 2 + (event.seq - 1) * step)));
-    for (const x of places) context.fillRect(x - 1, (height * (1 - size)) / 2, 2, height * size);
+    const places = new Set(events.filter(has).map((event) => Math.round(THUMB / 2 + (event.seq - 1) * step)));
+    for (const x of places) context.fillRect(x - breadth / 2, (height * (1 - size)) / 2, breadth, height * size);
   }
   painted = events.at(-1);
 }
@@ -45,5 +38,8 @@ export function drawScrubber(current) {
   $("#place").textContent = `${number(seq)} / ${number(events.length)}`;
   $("#place").style.width = `${number(events.length).length * 2 + 2}ch`; // The track must hold still under a drag.
   $("#live").ariaPressed = at === null;
+  document.body.classList.toggle("past", at !== null);
+  const when = events[seq - 1] ? `, on ${date(events[seq - 1].time)}` : "";
+  $("#past span").textContent = `Looking at the past: event ${number(seq)}${when}`;
   $("#fork").disabled = !events.length;
 }

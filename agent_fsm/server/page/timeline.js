@@ -1,7 +1,8 @@
 // The list of events. They come in blocks, and only the blocks near the window hold any rows.
 
 import { $, fill, h } from "./dom.js";
-import { draftRow, progressRow, rawEvent, row } from "./rows.js";
+import { draftRow, news, progressRow, row } from "./rows.js";
+import { selection } from "./selection.js";
 
 const BLOCK = 50;
 const GUESSED_ROW_HEIGHT = 28;
@@ -9,15 +10,20 @@ const GUESSED_ROW_HEIGHT = 28;
 const [scroller, rows] = [$("#timeline"), $("#rows")];
 const nearby = new IntersectionObserver(onCrossing, { root: scroller, rootMargin: "1000px 0px" });
 const near = new Set();
-/** For each block that holds rows, the last event that it has a row for. */
-const filled = new Map();
+const filled = new Set();
+/** For each row, the news that it was drawn with. */
+const drawnWith = new WeakMap();
 let session = null;
+let filter = null;
+/** The events that pass the filter, among the first `shown.count`. */
+let listed = [];
 let shown = { count: 0, at: null };
 let atEnd = true;
 let top = 0;
 
-const blockOf = (seq) => rows.children[Math.floor((seq - 1) / BLOCK)];
-const rowOf = (seq) => filled.has(blockOf(seq)) && blockOf(seq).children[(seq - 1) % BLOCK];
+/** The place in the list of the event being looked at or, if that is filtered out, of the last before it. */
+const place = () => Math.max(0, listed.findLastIndex(({ seq }) => seq <= session.seq));
+const blockAt = (index) => rows.children[Math.floor(index / BLOCK)];
 
 function onCrossing(entries) {
   for (const { target, isIntersecting } of entries)
@@ -28,8 +34,8 @@ function onCrossing(entries) {
 
 /** Fill the blocks that are near the window or hold the event being looked at, and empty the rest. */
 function settle() {
-  const wanted = new Set([...near, blockOf(session.seq)].filter(Boolean));
-  const leaving = [...filled.keys()].filter((block) => !wanted.has(block)).map((block) => [block, block.offsetHeight]);
+  const wanted = new Set([...near, blockAt(place())].filter(Boolean));
+  const leaving = [...filled].filter((block) => !wanted.has(block)).map((block) => [block, block.offsetHeight]);
   for (const [block, height] of leaving) {
     block.style.height = `${height}px`;
     block.replaceChildren();
@@ -38,13 +44,20 @@ function settle() {
   wanted.forEach(populate);
 }
 
+/** Draw the rows that a block lacks, and those that later events have changed. */
 function populate(block) {
   const first = +block.dataset.first;
-  const last = Math.min(first + BLOCK - 1, session.events.length);
-  for (const event of session.events.slice(filled.get(block) ?? first - 1, last))
-    block.append(mark(row(event, session)));
+  listed.slice(first, first + BLOCK).forEach((event, index) => {
+    const [old, latest] = [block.children[index], JSON.stringify(news(event, session))];
+    if (old && drawnWith.get(old) === latest) return;
+    const fresh = mark(row(event, session));
+    drawnWith.set(fresh, latest);
+    fresh.lastChild.append(...(old?.querySelectorAll(".selection") ?? []));
+    if (old) old.replaceWith(fresh);
+    else block.append(fresh);
+  });
   block.style.height = "";
-  filled.set(block, last);
+  filled.add(block);
 }
 
 function mark(element) {
@@ -52,24 +65,6 @@ function mark(element) {
   element.classList.toggle("later", seq > session.seq);
   element.classList.toggle("chosen", seq === session.at);
   return element;
-}
-
-function redraw(event) {
-  const stale = event && rowOf(event.seq);
-  if (!stale) return;
-  const fresh = mark(row(event, session));
-  fresh.lastChild.append(...stale.querySelectorAll(".raw"));
-  stale.replaceWith(fresh);
-}
-
-/** Redraw the rows that later news has changed: a call's result or progress, or that a message is withheld. */
-function redrawStale({ events, calls, progress, withheld }) {
-  const redrawCall = (id) => redraw(calls.get(id)?.ToolStarted ?? calls.get(id)?.BranchStarted);
-  for (const { type, result, key } of events.slice(shown.count))
-    if (type === "ToolFinished" || type === "BranchFinished") redrawCall(key ?? result.call_id);
-  for (const [id, line] of progress) if (line !== shown.progress?.get(id)) redrawCall(id);
-  for (const id of withheld.slice(shown.withheld))
-    redraw(events.find((event) => event.type === "MessageAccepted" && event.message_id === id));
 }
 
 function toEnd() {
@@ -88,8 +83,8 @@ const resizes = new ResizeObserver(() => atEnd && toEnd());
 
 rows.onclick = ({ target }) => {
   const seq = +target.closest(".row")?.dataset.seq;
-  const hasOwnUse = !target.isConnected || target.closest("a, button, details") || !getSelection().isCollapsed;
-  if (seq && !hasOwnUse) session.scrub(seq === session.at ? null : seq);
+  const isControl = !target.isConnected || target.closest("a, button, details, .selection");
+  if (seq && !isControl && getSelection().isCollapsed) session.scrub(seq === session.at ? null : seq);
 };
 
 $("#every").onchange = ({ target }) => {
@@ -97,36 +92,59 @@ $("#every").onchange = ({ target }) => {
   rows.querySelector(".chosen")?.scrollIntoView({ block: "center" });
 };
 
+$("#live").onclick = $("#past button").onclick = () => {
+  session.scrub(null);
+  atEnd = true;
+  toEnd();
+};
+
+function empty() {
+  [listed, shown, atEnd] = [[], { count: 0, at: null }, true];
+  nearby.disconnect();
+  near.clear();
+  filled.clear();
+  rows.replaceChildren();
+}
+
+/** List only the events that pass a test, or all for null. */
+export function narrowTimeline(test) {
+  filter = test;
+  rows.classList.toggle("narrowed", Boolean(test));
+  empty();
+}
+
+function choose(at) {
+  atEnd = at === null;
+  rows.querySelectorAll(".row").forEach(mark);
+  rows.querySelector(".selection")?.remove();
+  if (at === null || !listed.length) return;
+  const [index, isFar] = [place(), !shown.at || Math.abs(at - shown.at) > BLOCK];
+  const element = blockAt(index).children[index % BLOCK];
+  if (listed[index].seq === at) element.lastChild.append(selection(listed[index], session));
+  const [box, frame] = [element.getBoundingClientRect(), scroller.getBoundingClientRect()];
+  const isInSight = box.bottom > frame.top && box.top < frame.bottom;
+  element.scrollIntoView({ block: isFar && !isInSight ? "center" : "nearest" });
+}
+
 export function drawTimeline(current) {
-  if (current !== session) {
-    [session, shown, atEnd] = [current, { count: 0, at: null }, true];
-    nearby.disconnect();
-    near.clear();
-    filled.clear();
-    rows.replaceChildren();
-  }
-  const { events, at, draft, progress } = session;
-  while (rows.childElementCount * BLOCK < events.length) {
+  if (current !== session) empty();
+  session = current;
+  const { events, draft, progress } = session;
+  for (const event of events.slice(shown.count)) if (!filter || filter(event)) listed.push(event);
+  while (rows.childElementCount * BLOCK < listed.length) {
     const block = h("div");
-    block.dataset.first = rows.childElementCount * BLOCK + 1;
+    block.dataset.first = rows.childElementCount * BLOCK;
     block.style.height = `${BLOCK * GUESSED_ROW_HEIGHT}px`;
     rows.append(block);
     nearby.observe(block);
   }
   settle();
-  redrawStale(session);
-  const live = at === null ? [draft, progress.get("")] : [];
-  fill($("#draft"), live, ([reply, line]) => [reply && draftRow(reply), line && progressRow(line)]);
-  $("#empty").hidden = events.length > 0;
-  if (at !== shown.at) {
-    atEnd = at === null;
-    rows.querySelectorAll(".row").forEach(mark);
-    rows.querySelector(".raw")?.remove();
-    if (at) {
-      rowOf(at).lastChild.append(rawEvent(events[at - 1]));
-      rowOf(at).scrollIntoView({ block: Math.abs(at - (shown.at ?? shown.count)) > BLOCK ? "center" : "nearest" });
-    }
-  }
+  const live = session.at === null && !filter ? [draft, progress.get("")] : [];
+  fill($("#draft"), live, ([reply, line]) => [reply && draftRow(reply, session), line && progressRow(line)]);
+  $("#empty").hidden = listed.length > 0;
+  $("#empty").textContent = events.length ? "No event matches." : "No events yet. They appear here as they happen.";
+  const at = session.at > events.length ? null : session.at;
+  if (at !== shown.at) choose(at);
   if (atEnd) toEnd();
-  shown = { count: events.length, at, progress: new Map(progress), withheld: session.withheld.length };
+  shown = { count: events.length, at };
 }
