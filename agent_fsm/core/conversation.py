@@ -167,14 +167,14 @@ class Conversation(ConversationState):
         self._turn_event(event)
         self._spend(event.usage, event.estimated_tokens)
         if self.turn and event.message.is_answer:
-            self.turn.answer(self.workflow_state, event.message.text)
+            self.turn.answer(self.workflow_state, event.message)
             if self.visit:
                 self.answer = self.visit.state, event.message.text
         if self.visit:
             self.visit.receive_reply(event)
         if self.visit and self.turn and event.message.interrupted:
             prompted = self.turn.unanswered is Unanswered.PROMPT
-            self.ledger.unfinished += (Answer(self.visit.state, event.message.text, prompted),)
+            self.ledger.unfinished += (Answer(self.visit.state, event.message, prompted),)
 
     def _turn_event_with_usage(self, event: _WithUsage) -> None:
         self._turn_event(event)
@@ -193,6 +193,9 @@ class Conversation(ConversationState):
             self._note_side_effect(
                 f"the tool '{call.call.name}' was called, which is not known to be idempotent"
             )
+        decision = call.decision(call.call.id) if call.decisions else None
+        if decision and not decision.approved and self.turn.cancel_reason is None:
+            self.ledger.denied |= {call.call.id}
         self._turn_event_with_usage(event)
 
     def _prompted(self, event: ev.ModelPrompted) -> None:
@@ -316,8 +319,9 @@ class Conversation(ConversationState):
         if event.error is None:
             self.turn.crashes = NO_CRASHES
         if event.text is not None:
-            self.transcript.add(AssistantMessage(event.text))
-            self.turn.answer(self.visit.state, event.text)
+            message = AssistantMessage(event.text)
+            self.transcript.add(message)
+            self.turn.answer(self.visit.state, message)
 
     def _branches_started(self, event: ev.BranchesStarted) -> None:
         assert self.visit, "the workflow has not started"

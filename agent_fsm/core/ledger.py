@@ -68,6 +68,8 @@ class Ledger:
     """Turns that ended with work left, by the length of the history that they left."""
     unfinished: tuple[Answer, ...] = ()
     """In a workflow, the replies that were cut off or rejected."""
+    denied: frozenset[str] = frozenset()
+    """The calls that did not run because a person refused them."""
     side_effect: Effect = Effect()
     """The latest tool, action or branch that is not known to be idempotent."""
     workflow_change: Effect = Effect()

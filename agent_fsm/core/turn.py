@@ -15,6 +15,7 @@ from agent_fsm.core.errors import (
 )
 from agent_fsm.core.messages import (
     NO_USAGE,
+    AssistantMessage,
     ToolResult,
     Usage,
     UserMessage,
@@ -101,8 +102,13 @@ class Answer:
     """What the model, or a state's code, answered in a workflow state."""
 
     state: str
-    text: str
+    message: AssistantMessage
+    """The very object that is in the history, by which it can be told from another with the same words."""
     prompted: bool
+
+    @property
+    def text(self) -> str:
+        return self.message.text
 
 
 @dataclass
@@ -172,9 +178,9 @@ class Turn:
         copy.answers = []
         return copy
 
-    def answer(self, state: str | None, text: str) -> None:
+    def answer(self, state: str | None, message: AssistantMessage) -> None:
         if state is not None:
-            self.answers.append(Answer(state, text, self.unanswered is Unanswered.PROMPT))
+            self.answers.append(Answer(state, message, self.unanswered is Unanswered.PROMPT))
         self.unanswered = None
 
     def count_move(self, move: ev.StateChanged) -> None:

@@ -71,32 +71,32 @@ async def reply_json(access: Access, machine: ChatAgentStateMachine[Any], reply:
 def _users_reply(agent: Agent[Any], conversation: Conversation, reply: Reply[Any]) -> Reply[Any]:
     notes = _working_notes(agent, conversation) - _said_last(agent, conversation, reply.message_id)
     outcome = conversation.outcomes.get(reply.message_id)
-    if outcome and outcome.answers and (data := outcome.answers[-1].text) in notes:
-        reply = replace(reply, text=reply.text.removesuffix(data).rstrip(), output=None)
+    if outcome and outcome.answers and id((last := outcome.answers[-1]).message) in notes:
+        reply = replace(reply, text=reply.text.removesuffix(last.text).rstrip(), output=None)
     return replace(reply, messages=_dialogue(reply.messages, agent, notes))
 
 
-def _said_last(agent: Agent[Any], conversation: Conversation, message_id: str | None) -> set[str]:
+def _said_last(agent: Agent[Any], conversation: Conversation, message_id: str | None) -> set[int]:
     """The answer that ended a turn, unless it was a form that a state filled in for the workflow's data."""
     outcome = conversation.outcomes.get(message_id or "")
     if outcome is None or outcome.error or not outcome.answers:
         return set()
     last = outcome.answers[-1]
     is_data = agent.roles.output_type(last.state) and any(each.into for each in agent.roles.in_state(last.state).path)
-    return set() if is_data else {last.text}
+    return set() if is_data else {id(last.message)}
 
 
-def _working_notes(agent: Agent[Any], conversation: Conversation) -> set[str]:
-    """The answers that a reply leaves out unless they end its turn. They may be the workflow's data."""
+def _working_notes(agent: Agent[Any], conversation: Conversation) -> set[int]:
+    """The `id` of each answer that a reply leaves out unless it ends the turn. It may be the workflow's data."""
     if agent.workflow is None:
         return set()
     answers = [answer for outcome in conversation.outcomes.values() for answer in outcome.answers]
     answers += conversation.turn.answers if conversation.turn else ()
     answers += conversation.ledger.unfinished
-    return {each.text for each in answers if each.prompted or agent.roles.output_type(each.state)}
+    return {id(each.message) for each in answers if each.prompted or agent.roles.output_type(each.state)}
 
 
-def _dialogue(messages: Sequence[Message], agent: Agent[Any], notes: Collection[str]) -> tuple[Message, ...]:
+def _dialogue(messages: Sequence[Message], agent: Agent[Any], notes: Collection[int]) -> tuple[Message, ...]:
     """Less prompts, notes, what was withheld, moves (whose payloads are data) and the words of tools' errors."""
     moves = agent.workflow.model_triggers if agent.workflow else ()
     hidden_calls: set[str] = set()
@@ -107,9 +107,9 @@ def _dialogue(messages: Sequence[Message], agent: Agent[Any], notes: Collection[
         elif message.role == "assistant":
             hidden_calls |= {call.id for call in message.tool_calls if message.withheld or call.name in moves}
             calls = tuple(call for call in message.tool_calls if call.id not in hidden_calls)
-            is_note = not message.tool_calls and message.text in notes
+            is_note = not message.tool_calls and id(message) in notes
             if (message.text or calls) and not (message.withheld or is_note):
-                kept.append(replace(message, tool_calls=calls))
+                kept.append(message if calls == message.tool_calls else replace(message, tool_calls=calls))
         elif message.call_id not in hidden_calls:
             has_failed = message.is_error or message.withheld
             kept.append(ToolResult(message.call_id, message.name, TOOL_FAILED, True) if has_failed else message)

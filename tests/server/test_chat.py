@@ -24,11 +24,13 @@ from agent_fsm import (
     PostgresStore,
     SQLiteStore,
     State,
+    ToolError,
     TransientModelError,
     Transition,
     Workflow,
     tool,
 )
+from agent_fsm.core.decisions import DENIAL
 from agent_fsm.integrations.temporal import TemporalHost, TemporalWorker
 from agent_fsm.server import User, create_app
 from agent_fsm.server.chat import serve_ag_ui, serve_ai_sdk
@@ -237,6 +239,29 @@ async def test_an_answer_that_was_corrected_is_not_left_beside_its_correction(ch
     chat = await chat_with("Not JSON.", '{"note": "n"}', output_type=Note)
     assert await chat.say("m1", "Hi") == '{"note": "n"}'
     assert "Not JSON" not in await chat.history()
+
+
+async def test_an_answer_is_not_hidden_for_having_the_words_of_a_note_or_of_a_corrected_one(chat_with):
+    states = [State("Talk"), State("Muse", prompt="Muse."), State("Fill", prompt="Fill.", output_type=Note)]
+    states.append(State("Tell", prompt="Tell."))
+    moves = [Transition("on", "Talk", "Muse", by="app"), Transition("back", "Tell", "Talk", by="app")]
+    moves += [Transition("fill", "Muse", "Fill", by="auto"), Transition("tell", "Fill", "Tell", by="auto")]
+    script = ["Same A", "Same B", "Same A", "Same B", '{"note": "n"}', "Told."]
+    chat = await chat_with(*script, workflow=Workflow(states, moves))
+    await chat.say("m1", "one")
+    await chat.say("m2", "two")
+    await (await chat.machine()).fire("on")
+    history = await chat.history()
+    assert [history.count(words) for words in ("Same A", "Same B", "Told.")] == [1, 1, 1]
+
+
+async def test_a_tools_error_is_not_taken_for_a_denial_by_its_words(chat_with, protocol):
+    def pay():
+        raise ToolError(DENIAL)
+
+    chat = await chat_with(call("pay"), "Sorry.", tools=[pay])
+    events = await chat.events(protocol.send(protocol.question("m1", "Pay.")))
+    assert "denied" not in str(events) + await chat.history()
 
 
 async def test_a_branchs_approval(chat_with, protocol):

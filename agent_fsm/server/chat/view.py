@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 from urllib.parse import quote
 
@@ -171,8 +171,7 @@ class View:
         corrected = self._corrected()
         for exchange in shown.visible_exchanges(self.access, self.machine.agent, self.conversation):
             if corrected:
-                kept = (each for each in exchange.messages if each.role != "assistant" or each.text not in corrected)
-                exchange = replace(exchange, messages=tuple(kept))
+                exchange = _without(corrected, exchange)
             for id, part in _by_question(exchange):
                 if id is not None or not found:
                     found[id] = part
@@ -222,10 +221,10 @@ class View:
         hash = url.removeprefix(self.attachments)
         return next((file for each in messages for file in each.files if file.hash == hash), None)
 
-    def _corrected(self) -> set[str]:
-        """The answers that did not fit the output type, and that the model was asked to give again."""
+    def _corrected(self) -> set[int]:
+        """The `id` of each answer that did not fit the output type, and that the model was asked to give again."""
         pairs = pairwise(self.conversation.transcript.messages)
-        return {one.text for one, then in pairs if then.role == "user" and then.source == "correction" and one.text}
+        return {id(one) for one, then in pairs if then.role == "user" and then.source == "correction" and one.text}
 
     def _is_shown(self, call: ToolCall) -> bool:
         turn = self.conversation.turn
@@ -238,17 +237,10 @@ class View:
             return Call(call.id, call.name, call.arguments, CallState.OPEN)
         if result.withheld:
             return Call(call.id, call.name, call.arguments, CallState.FAILED, shown.TOOL_FAILED)
-        if result.is_error and self._was_denied(call):
+        if call.id in self.conversation.ledger.denied:
             return Call(call.id, call.name, call.arguments, CallState.DENIED, DENIAL)
         state = CallState.FAILED if result.is_error else CallState.ANSWERED
         return Call(call.id, call.name, call.arguments, state, result.text, self.links(result))
-
-    def _was_denied(self, call: ToolCall) -> bool:
-        """A user's copy of an error does not say."""
-        turn = self.conversation.turn
-        messages = chain(turn.early_results if turn else (), reversed(self.conversation.transcript.messages))
-        result = next(each for each in messages if each.role == "tool" and each.call_id == call.id)
-        return result.text.startswith(DENIAL)
 
 
 def words_of(exchange: Exchange) -> UserMessage | None:
@@ -266,6 +258,11 @@ def _by_question(exchange: Exchange) -> Iterator[tuple[str | None, Exchange]]:
     for index, message in enumerate(exchange.messages):
         part = replace(exchange, messages=(message,))
         yield f"imported-{index}" if words_of(part) else None, part
+
+
+def _without(answers: set[int], exchange: Exchange) -> Exchange:
+    kept = (each for each in exchange.messages if each.role != "assistant" or id(each) not in answers)
+    return replace(exchange, messages=tuple(kept))
 
 
 def _waiting(approval: Approval) -> Call:
