@@ -28,8 +28,14 @@ const blockAt = (index) => rows.children[Math.floor(index / BLOCK)];
 function onCrossing(entries) {
   for (const { target, isIntersecting } of entries)
     near[isIntersecting && target.isConnected ? "add" : "delete"](target);
+  // A block's height is a guess until it is filled. The rows that are in sight must not move when that changes.
+  const frame = scroller.getBoundingClientRect();
+  const boxes = [...filled].map((block) => [block, block.getBoundingClientRect()]);
+  const [anchor, before] = boxes.find(([, box]) => box.bottom > frame.top && box.top < frame.bottom) ?? [];
   settle();
+  const shift = anchor ? anchor.getBoundingClientRect().top - before.top : 0;
   if (atEnd) toEnd();
+  else if (shift) scroller.scrollTop += shift;
 }
 
 /** Fill the blocks that are near the window or hold the event being looked at, and empty the rest. */
