@@ -56,14 +56,16 @@ shop = Agent(
 )
 
 
-def _note_in(name):
+async def _note_and_wait(name):
     with Path(name).open("a") as file:
         file.write("once\n")
+    while not Path("go").exists():
+        await asyncio.sleep(0.01)
 
 
 async def _charge(context: Context):
     if context.data.note:
-        _note_in("charges")
+        await _note_and_wait("charges")
 
 
 till = Agent(
@@ -75,9 +77,7 @@ till = Agent(
 
 
 async def _run(context: Context):
-    _note_in("runs")
-    while not Path("go").exists():
-        await asyncio.sleep(0.01)
+    await _note_and_wait("runs")
     return "Worked."
 
 

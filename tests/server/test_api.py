@@ -224,3 +224,30 @@ async def test_the_body_limit_holds_with_or_without_a_length(serve):
     refused(await say(client, "a", "a" * 1000), 413, "1,000 bytes")
     refused(await client.post(content=chunks(1000), **options), 413, "1,000 bytes")
     assert (await client.post(content=chunks(985), **options)).status_code == 200
+
+
+async def test_the_list_says_which_conversations_failed_and_searches_a_part_at_a_time(serve, store, monkeypatch):
+    client = await serve(agent_for(ModelError("no"), "Fine.", ModelError("no"), ModelError("no"), "Fine."), store=store)
+    for id in "abcdd":
+        await say(client, id, "hi")
+    for number in range(40):  # The ending is no longer among the last events.
+        await client.patch("/conversations/a/labels", json={"labels": {"n": str(number)}})
+
+    async def listed(**query):
+        page = (await client.get("/conversations", params=query)).json()
+        return {each["id"]: each["failure"] for each in page["conversations"]}, page["next"]
+
+    assert await listed() == ({"a": "ModelError", "b": None, "c": "ModelError", "d": None}, None)
+    assert await listed(failed=True, limit=1) == ({"a": "ModelError"}, "a")
+    assert await listed(failed=True, after="a") == ({"c": "ModelError"}, None)
+    monkeypatch.setattr("agent_fsm.server.inputs.MAX_PAGE", 1)
+    monkeypatch.setattr("agent_fsm.server.queries.MAX_SEARCHED", 1)
+    assert await listed(failed=True, after="a") == ({}, "b")
+
+
+async def test_only_the_operator_lists_by_failure_or_parent(serve):
+    client = await serve(agent_for(ModelError("no")), identify=lambda request: "ada")
+    await say(client, "a", "hi")
+    assert "failure" not in (await client.get("/conversations")).text
+    for query in ("failed=true", "parent=a", "parent="):
+        refused(await client.get(f"/conversations?{query}"), 403, "operator")

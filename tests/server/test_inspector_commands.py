@@ -40,15 +40,16 @@ async def test_a_move_that_is_tried_again_after_a_kill_runs_once(shell, start, p
     server = start("bots:till")
     await visit(page, server, "a")
 
-    async def kill_once_it_has_run():
+    async def kill_while_it_runs():
         await until(lambda: lines(shell, "charges"))
         kill(server)
 
-    await lose_answer(page, "**/fire", kill_once_it_has_run)
+    await lose_answer(page, "**/fire", kill_while_it_runs)
     await page.locator("button.move").click()
     await page.get_by_label("note").fill("first")
     await button(page, "Fire").click()
     await shows(page, ask="then try again", connection="Reconnecting")
+    (shell.folder / "go").touch()
     start("bots:till")
     await shows(page, connection="Connected", state="Ready", timeline="fires")
     await button(page, "Fire").click()
@@ -103,10 +104,10 @@ async def test_messages_behind_one_that_fails_are_kept_and_do_not_overtake_it(se
     await page.keyboard.type("yes\nno\n")
     typed.set()
     await expect(page.locator("#outbox .tag")).to_have_text(["not sent"] * 2)
-    for _ in range(2):
+    for left in (1, 0):
         await button(page, "Send again").first.click()
+        await expect(page.locator("#outbox .words")).to_have_count(left)
     await expect(page.locator(".row.agent .text")).to_have_text(["re: yes", "re: no"])
-    await expect(page.locator("#outbox")).to_be_empty()
 
 
 async def test_a_double_click_cancels_one_turn_and_queued_messages_are_marked(serve, page):

@@ -70,7 +70,6 @@ async def test_inspect_follows_postgres_with_its_deltas_failures_and_deletions(s
     with command(shell, "inspect", "--store", postgres_url) as inspector:
         await visit(page, inspector)
         await shows(page, title="a", rows="Noted.", connection="Read-only")
-        # This can only arrive as a notice, so the inspector is listening for deltas too.
         await machine.label(team="red")
         await shows(page, rows="red", conversations="team=red")
         await machine.submit("more")
@@ -109,8 +108,8 @@ async def test_a_server_that_stops_answering_is_not_called_connected(serve, page
     await page.evaluate("window.isHurried = true")
     await page.route("**/health", lambda route: None)
     await shows(page, connection="Reconnecting")
-    await page.evaluate("window.isHurried = false")
     await page.unroute("**/health")
+    await page.evaluate("window.isHurried = false")
     await shows(page, connection="Connected")
 
 

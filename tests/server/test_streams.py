@@ -113,3 +113,16 @@ async def test_any_journal_can_be_read_at_every_event(serve, stack, agent):
     states = ["Serving", "Open", "Fan", "Closing", "Desk", "Waiting", "Front", "Idle"]
     assert (chart["states"], chart["current"]) == (states, "Open")
     assert [edge["count"] for edge in chart["edges"]] == [1] * 5
+
+
+async def test_a_time_tells_a_conversation_from_a_deleted_one_with_its_id(serve):
+    client = await serve(agent_for(echo, repeat=True), clock=(clock := FakeClock(1000)))
+    await say(client, "a", "old")
+    await client.delete("/conversations/a")
+    await clock.advance(1)
+    await say(client, "a", "new")
+    async with serving(create_read_only_app(client.host.store)) as viewer:
+        for each in (client, viewer):
+            refused(await each.get("/conversations/a/events?after=3&time=1000"), 400, "no such event")
+            async with each.stream("GET", "/conversations/a/events?after=3&time=1001") as response:
+                assert (response.status_code, response.headers["x-journal-end"]) == (200, "7")

@@ -25,8 +25,13 @@ function guess(value) {
 
 const defaultOf = (schema) => ("default" in schema ? `Default: ${json(schema.default)}` : "");
 
+function choicesOf(schema) {
+  if ("const" in schema) return [schema.const];
+  return schema.enum ?? (schema.type === "boolean" ? [true, false] : null);
+}
+
 function choice(schema, value) {
-  const values = [...(schema.enum ?? [true, false]), ...(schema.nullable ? [null] : []), value];
+  const values = [...choicesOf(schema), ...(schema.nullable ? [null] : []), value];
   const options = [...new Set(values.map((each) => (each === undefined ? "" : json(each))))];
   const words = (text) => (text.startsWith('"') ? text.slice(1, -1) : text || defaultOf(schema));
   const control = h(
@@ -38,7 +43,7 @@ function choice(schema, value) {
 }
 
 function single(name, schema, value, isRequired) {
-  const isChoice = schema.enum || schema.type === "boolean";
+  const isChoice = choicesOf(schema) !== null;
   // A text field would lose a carriage return, and would hide the characters that `json` spells out.
   const isPlain = value == null || (typeof value === "string" && unmasked(value) === value && !value.includes("\r"));
   const isText = schema.type === "string" && isPlain && !isChoice;

@@ -40,7 +40,7 @@ const draw = perFrame(() => {
   drawFinder(session);
   drawScrubber(session);
   drawConnection();
-  $("aside").ariaBusy = view?.seq !== seq;
+  $("aside").ariaBusy = session.isViewStale;
   $("#stale").textContent = `Waiting for the charts and data of event ${number(seq)}`;
   if (view === drawnView) return;
   drawnView = view;

@@ -4,7 +4,7 @@
 import { writeAddress } from "./address.js";
 import { get, getBlob, listen, pathOf } from "./api.js";
 import { pause } from "./dom.js";
-import { report } from "./problems.js";
+import { hasProblem, report } from "./problems.js";
 
 const RETRY_MS = 500;
 const ENDS_DRAFT = new Set(["ModelResponded", "ModelFailed", "TurnResumed"]);
@@ -38,6 +38,8 @@ export class Session {
   #loaded = new Map();
   /** The call that a link asked for, until its first event has arrived. */
   #wantedCall = null;
+  /** The last event when it began to follow the end. */
+  #liveFrom = 0;
   /** The ids of the calls that are running, and how many have finished. */
   #toolRuns = { running: new Set(), finished: 0 };
   /** The numbers of the journal's last event when the stream opened, and of the last before a model call. */
@@ -57,6 +59,11 @@ export class Session {
   /** The ids of the user's messages that no model is shown. */
   get withheld() {
     return this.latest?.withheld_messages ?? [];
+  }
+
+  /** Whether `view` is of another moment. Behind a busy conversation it may lag a little, as long as it keeps coming. */
+  get isViewStale() {
+    return !(this.view?.seq === this.seq || (this.view?.seq >= this.#liveFrom && !hasProblem("view")));
   }
 
   get closed() {
@@ -84,9 +91,10 @@ export class Session {
 
   /** Go where a link points: to an event, to the start of a call, or else to the end. */
   go({ at = null, call = null }) {
-    const known = this.calls.get(call);
-    this.at = (known?.ToolStarted ?? known?.BranchStarted)?.seq ?? at;
-    this.#wantedCall = known ? null : call;
+    const { ToolStarted, BranchStarted } = this.calls.get(call) ?? {};
+    this.at = (ToolStarted ?? BranchStarted)?.seq ?? at;
+    this.#wantedCall = this.at ? null : call;
+    this.#liveFrom = this.at ? Infinity : this.events.length;
     this.#changed();
   }
 
@@ -143,7 +151,7 @@ export class Session {
         this.draft[event.type] += event.text;
       }
     }
-    if (this.calls.has(this.#wantedCall)) this.go({ call: this.#wantedCall });
+    if (this.#wantedCall) this.go({ call: this.#wantedCall });
     this.#changed();
   }
 
@@ -177,6 +185,7 @@ export class Session {
         const isBadLink = seq === this.at && seq > this.events.length && [400, 404].includes(error.status);
         if (isBadLink) this.scrub(null);
         this.#report(error, isBadLink ? "action" : "view");
+        this.onChange();
         await pause(RETRY_MS);
       }
     }
