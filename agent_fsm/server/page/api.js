@@ -44,7 +44,11 @@ export const get = (path, seconds = 60) => callForJson(path, seconds);
 export const getBlob = async (path) => (await call(path, {})).blob();
 
 export const post = (path, body) =>
-  callForJson(path, 60, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) });
+  callForJson(path, 60, {
+    method: "POST",
+    headers: { "content-type": "application/json" },
+    body: JSON.stringify(body),
+  });
 
 /** Pass on the events after `last` in batches, until the stream ends. EventSource could not send the token. */
 export async function listen(id, last, signal, onOpen, onEvents) {

@@ -61,7 +61,12 @@ function single(name, schema, value, isRequired) {
       throw new Error(`${name} is not valid. It takes: ${takes}.`);
     }
   };
-  const title = h("span", h("b", unmasked(name)), !isRequired && " (optional)", schema.description && ` ${schema.description}`);
+  const title = h(
+    "span",
+    h("b", unmasked(name)),
+    !isRequired && " (optional)",
+    schema.description && ` ${schema.description}`,
+  );
   return { element: h("label", title, control), read };
 }
 

@@ -163,7 +163,8 @@ const ROWS = {
   },
   ModelPrompted: (e) => ["workflow", head(e.correction ? "Answer sent back" : "Prompt"), text(e.text)],
   WorkflowStarted: (e) => ["note minor", h("div.head", "Workflow starts in", h("span.node", e.state))],
-  StateRenamed: (e) => note("The state is now named", h("span.node", [...Object.keys(e.parents ?? {}), e.state].join(" › "))),
+  StateRenamed: (e) =>
+    note("The state is now named", h("span.node", [...Object.keys(e.parents ?? {}), e.state].join(" › "))),
   DeadlineSet: (e) => note(h("code", e.trigger), `is due in ${duration(e.at - e.time)}`),
   CancelRequested: (e) => note(`Asked to cancel: ${e.reason}`),
   TurnStarted: (e) => ["note minor", h("div.head", "Turn started", facts(e.owner))],
@@ -173,14 +174,17 @@ const ROWS = {
   DeliveryOwed: (e) => ["note minor", h("div.head", `Owed to the ${e.to}'s callback`, facts(e.status))],
   DeliveryStarted: (e) => ["note minor", h("div.head", "Delivery started", facts(e.owner))],
   DeliveryFailed: (e) => ["retry", head("Delivery failed, and is still owed"), failure(e.error)],
-  DeliveryEnded: (e) => (e.error ? ["failure", head("Delivery given up"), failure(e.error)] : ["note minor", h("div.head", "Delivery done")]),
+  DeliveryEnded: (e) =>
+    e.error ? ["failure", head("Delivery given up"), failure(e.error)] : ["note minor", h("div.head", "Delivery done")],
   DeliveriesDropped: () => note("What was owed to callbacks was dropped"),
   MessageJoined: () => note("The message joined the running turn"),
   ContextTrimmed: (e) => note(`Trying ${e.model} again without ${leftOut(e)}`),
   HistorySummarised: (e) => [...note(`Summarised ${startOfHistory(e)}`, facts(tokens(e.usage))), text(e.text)],
   SummaryFailed: (e) => ["retry", head("No summary could be made", facts(tokens(e.usage))), failure(e.error)],
   HistoryImported(e, _, session) {
-    const lines = e.messages.map((message) => `${message.role}${message.withheld ? " (withheld)" : ""}: ${message.text}`);
+    const lines = e.messages.map(
+      (message) => `${message.role}${message.withheld ? " (withheld)" : ""}: ${message.text}`,
+    );
     const files = e.messages.map((message) => attachments(message, session));
     return [...note(`Began with ${count(e.messages.length, "message")}`), code(lines.join("\n")), files];
   },

@@ -22,7 +22,11 @@ let atEnd = true;
 let top = 0;
 
 /** The place in the list of the event being looked at or, if that is filtered out, of the last before it. */
-const place = () => Math.max(0, listed.findLastIndex(({ seq }) => seq <= session.seq));
+const place = () =>
+  Math.max(
+    0,
+    listed.findLastIndex(({ seq }) => seq <= session.seq),
+  );
 const blockAt = (index) => rows.children[Math.floor(index / BLOCK)];
 
 function onCrossing(entries) {
