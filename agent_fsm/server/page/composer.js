@@ -74,7 +74,6 @@ $("#picker").onchange = ({ target }) => {
 };
 
 export function drawComposer(current) {
-  if (current === session) return;
   session = current;
   if (!drafts.has(session.id)) drafts.set(session.id, { text: "", files: [], outbox: [], sending: Promise.resolve() });
   draft = drafts.get(session.id);

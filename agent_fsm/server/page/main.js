@@ -34,7 +34,6 @@ function drawConnection() {
 
 const draw = perFrame(() => {
   const { view, seq } = session;
-  drawComposer(session);
   drawControls(session);
   drawTimeline(session);
   drawFinder(session);
@@ -57,6 +56,7 @@ function open(id) {
   session = new Session(id, { onChange: draw, onLost: () => open(id).scrub(null) });
   $("#title").textContent = $("#title").title = id;
   document.title = `${id} · agent_fsm`;
+  drawComposer(session);
   drawList(id);
   return session;
 }
