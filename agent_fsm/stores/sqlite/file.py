@@ -35,7 +35,7 @@ class SQLiteFile:
                 raise StoreError(f"There is no store at {path}.")
             path.parent.mkdir(parents=True, exist_ok=True)
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))  # SQLite gives its side files the same mode.
-        self._identity = os.stat(path)
+        self._identity = path.stat()
         uri = f"{path.as_uri()}?mode={'ro' if read_only else 'rw'}"
         self.db = sqlite3.connect(uri, uri=True, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
@@ -52,7 +52,7 @@ class SQLiteFile:
     def is_at_its_path(self) -> bool:
         """False once the file has been deleted or replaced. The connection would go on reading the old one."""
         try:
-            return os.path.samestat(self._identity, os.stat(self._path))
+            return os.path.samestat(self._identity, self._path.stat())
         except OSError:
             return False
 
