@@ -54,3 +54,37 @@ shop = Agent(
         data=Case,
     ),
 )
+
+
+async def _note_and_wait(name):
+    with Path(name).open("a") as file:
+        file.write("once\n")
+    while not Path("go").exists():
+        await asyncio.sleep(0.01)
+
+
+async def _charge(context: Context):
+    if context.data.note:
+        await _note_and_wait("charges")
+
+
+till = Agent(
+    ScriptedModel([]),
+    workflow=Workflow(
+        [State("Open", on_enter=_charge)], [Transition("charge", "Open", "Open", by="app", payload=Note)], data=Case
+    ),
+)
+
+
+async def _run(context: Context):
+    await _note_and_wait("runs")
+    return "Worked."
+
+
+job = Agent(
+    ScriptedModel([]),
+    workflow=Workflow(
+        [State("Work", run=_run), State("Done", final=True)], [Transition("done", "Work", "Done", by="auto")]
+    ),
+)
+desk = Agent(ScriptedModel([]), workflow=Workflow([State("Work", run=_run)], []))
