@@ -64,9 +64,10 @@ class Coverage:
             self._add_journal(other)
             return
         self.conversations += other.conversations
-        self.moves.update(other.moves)
+        for move, times in other.moves.items():
+            self.moves[Edge(self._name(move.source), move.trigger, self._name(move.target))] += times
         for state, totals in other.states.items():
-            self._count(state, totals)
+            self._count(self._name(state), totals)
 
     def _add_journal(self, events: Iterable[ev.Event]) -> None:
         self.conversations += 1

@@ -11,14 +11,14 @@ from agent_fsm.core.messages import Message
 from agent_fsm.core.units import count
 from agent_fsm.models.base import Request
 from agent_fsm.models.changes import settings_text
-from agent_fsm.models.records import ModelCall
+from agent_fsm.models.records import call_at
 
 _INDENT = "  "
 
 
 async def show_request(id: str, at: int | None, location: str | None, *, only_changes: bool, as_json: bool) -> None:
     async with open_archive(location, "read") as archive:
-        call = _choose(await archive.model_calls(id), id, at)
+        call = call_at(await archive.model_calls(id), id, at)
     if call.request is None:
         raise InputError(f"The call at event {call.seq} was stored by an earlier release, which did not keep requests.")
     screen = Screen(sys.stdout)
@@ -32,16 +32,6 @@ async def show_request(id: str, at: int | None, location: str | None, *, only_ch
     screen.say(("\nChanged since the call before" if call.changes else "\nNo change since a call before", "bold"))
     for change in call.changes:
         screen.say((one_line(change.what), "bold"), *wording.diff(change), lead=_INDENT)
-
-
-def _choose(calls: list[ModelCall], id: str, at: int | None) -> ModelCall:
-    if not calls:
-        raise InputError(f"Conversation {id!r} has made no model call.")
-    nearest = sorted(calls, key=lambda call: -call.seq if at is None else abs(call.seq - at))
-    if at not in (None, nearest[0].seq):
-        others = ", ".join(map(str, sorted(call.seq for call in nearest[:5])))
-        raise InputError(f"Event {at} of {id!r} is not a model call. The nearest are at: {others}.")
-    return nearest[0]
 
 
 def _say_request(screen: Screen, request: Request) -> None:

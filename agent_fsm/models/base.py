@@ -65,6 +65,11 @@ class Request:
     settings: ModelSettings = ModelSettings()
 
 
+def given_settings(settings: ModelSettings) -> dict[str, Any]:
+    """Those that are set, by name."""
+    return {name: value for name in settings.__slots__ if (value := getattr(settings, name)) is not None}
+
+
 def named_tool(request: Request) -> Schema | None:
     """The one tool that `tool_choice` asks for."""
     choice = request.settings.tool_choice

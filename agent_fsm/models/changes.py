@@ -3,11 +3,11 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from difflib import unified_diff
 
 from agent_fsm.core.messages import Message
-from agent_fsm.models.base import Request, Schema
+from agent_fsm.models.base import Request, Schema, given_settings
 
 _LINE_CHARS = 160
 
@@ -59,8 +59,7 @@ def _schema_change(what: str, *schemas: Schema | None) -> Iterator[Change]:
 
 
 def settings_text(request: Request) -> str:
-    given = {name: value for name, value in asdict(request.settings).items() if value is not None}
-    return "\n".join(f"{name}: {_spread(value)}" for name, value in given.items())
+    return "\n".join(f"{name}: {_spread(value)}" for name, value in given_settings(request.settings).items())
 
 
 def _spread(value: object) -> str:

@@ -18,11 +18,11 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from agent_fsm.core import events as ev
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import StoreError
+from agent_fsm.core.errors import InputError, StoreError
 from agent_fsm.core.messages import Message
 from agent_fsm.core.requests import WHOLE_HISTORY, RequestLog
 from agent_fsm.core.values import Numbers, RequestRecord, Shown
-from agent_fsm.models.base import ModelSettings, Request, Schema
+from agent_fsm.models.base import ModelSettings, Request, Schema, given_settings
 from agent_fsm.models.changes import Change, changes
 
 _PARAGRAPH = "\n\n"
@@ -80,9 +80,9 @@ def _paragraphs(instructions: str) -> list[str]:
 
 
 def _options(model: str, request: Request) -> str:
-    settings = stored_settings(request.settings)
+    settings = given_settings(stored_settings(request.settings))
     output = request.output and request.output.as_json
-    return to_json({"model": model, "settings": settings, "output": output}, exclude_none=True, fallback=str).decode()
+    return to_json({"model": model, "settings": settings, "output": output}, fallback=str).decode()
 
 
 def stored_settings(settings: ModelSettings) -> ModelSettings:
@@ -120,7 +120,7 @@ def _parts(
 def _as_json(message: Message) -> str:
     if message.role != "assistant" and message.files:
         message = replace(message, files=tuple(replace(file, data=None) for file in message.files))
-    return to_json(message, exclude_none=True, fallback=str).decode()
+    return to_json(message, fallback=str).decode()
 
 
 # Reading.
@@ -168,7 +168,7 @@ class ModelCall:
             "instructions": request.instructions,
             "tools": [from_json(tool.as_json) for tool in request.tools],
             "output": request.output and from_json(request.output.as_json),
-            "settings": to_jsonable_python(request.settings, exclude_none=True),
+            "settings": given_settings(request.settings),
             "messages": [from_json(_as_json(message)) for message in request.messages],
         }
         return {"seq": self.seq, "model": self.model, "request": parts, "changes": to_jsonable_python(self.changes)}
@@ -189,6 +189,17 @@ def model_calls(events: Iterable[ev.Event], source: str = "The journal") -> Iter
             yield ModelCall(event, stored, before if is_step else None)
             before = stored if is_step else before
         conversation.apply_stored([event], source)
+
+
+def call_at(calls: Sequence[ModelCall], id: str, at: int | None) -> ModelCall:
+    """A conversation's call at an event, or else its last."""
+    if not calls:
+        raise InputError(f"Conversation {id!r} has made no model call.")
+    nearest = sorted(calls, key=lambda call: -call.seq if at is None else abs(call.seq - at))
+    if at not in (None, nearest[0].seq):
+        others = ", ".join(map(str, sorted(call.seq for call in nearest[:5])))
+        raise InputError(f"Event {at} of {id!r} is not a model call. The nearest are at: {others}.")
+    return nearest[0]
 
 
 @dataclass(slots=True)

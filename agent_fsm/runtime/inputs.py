@@ -1,7 +1,7 @@
 """From what a caller passes to what the journal takes. Whatever can't be stored is refused here."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, Literal, TypedDict, TypeVar, cast, get_args
 
 from pydantic_core import ValidationError, to_json
@@ -19,7 +19,7 @@ from agent_fsm.core.messages import (
 )
 from agent_fsm.core.workflow.data import describe, read_back
 from agent_fsm.ids import new_id
-from agent_fsm.models.base import Model, ModelSettings
+from agent_fsm.models.base import Model, ModelSettings, given_settings
 from agent_fsm.models.providers import resolve_model
 from agent_fsm.stores import codec
 from agent_fsm.turn import user_code
@@ -229,9 +229,7 @@ def _settings(settings: ModelSettings | None) -> dict[str, Any] | None:
         return None
     if not isinstance(settings, ModelSettings):
         raise InputError(f"settings must be a ModelSettings, not a {type(settings).__name__}.")
-    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    given = {name: value for name, value in values.items() if value is not None}
-    return as_json(given, "settings") or None
+    return as_json(given_settings(settings), "settings") or None
 
 
 def _content(options: MessageOptions) -> list[Image | File]:

@@ -30,6 +30,7 @@ from agent_fsm.server.guard import Guard, Rules
 from agent_fsm.server.openapi import Description
 from agent_fsm.server.queries import Queries
 from agent_fsm.server.routes import Operation, declared, operations_of, starlette_routes
+from agent_fsm.server.store_coverage import StoreCoverage
 from agent_fsm.server.streams import Streams
 from agent_fsm.stores.base import Store, require_label_index
 
@@ -64,7 +65,11 @@ def create_app(
         require_label_index(host.store)
     # Each object's @route methods are served and documented.
     operations = operations_of(
-        Commands(host), Queries(host.store, workflow_of, host), Streams(host.store, host), ChatRoutes(host)
+        Commands(host),
+        Queries(host.store, workflow_of, host),
+        StoreCoverage(host.store, workflow_of),
+        Streams(host.store, host),
+        ChatRoutes(host),
     )
     rules = Rules(token, trusted_hosts, identify, origins)
     return _assemble(operations, rules, max_body_bytes, lambda _: running(host))
@@ -80,7 +85,9 @@ def create_read_only_app(
         raise HTTPException(405, "This server only reads its store. To act on it, use `agent-fsm serve`.")
 
     refusals = [replace(each, handler=refuse, gives={}, body=None, query=None) for each in declared(Commands)]
-    operations = operations_of(Queries(store, lambda _: workflow, None), Streams(store, None))
+    operations = operations_of(
+        Queries(store, lambda _: workflow, None), StoreCoverage(store, lambda _: workflow), Streams(store, None)
+    )
     return _assemble([*refusals, *operations], Rules(token, trusted_hosts), wire.MAX_BODY_BYTES, None)
 
 

@@ -14,7 +14,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.lifecycle import LIFECYCLE
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.diagram import Diagram
-from agent_fsm.server.replays import Replay
+from agent_fsm.server.journals import KeptJournal
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,26 +53,26 @@ class Standing:
         }
 
 
-def standings(replay: Replay, conversation: Conversation, workflow: Workflow | None) -> dict[str, Standing]:
+def standings(journal: KeptJournal, conversation: Conversation, workflow: Workflow | None) -> dict[str, Standing]:
     """Without a workflow, its chart is the moves that the journal holds."""
     new = workflow.renamed if workflow else {}
     paths: dict[str, list[Edge]] = {"lifecycle": [], "workflow": []}
     for move in conversation.changes:
         paths[move.chart].append(Edge(move.source, move.trigger, move.target))
     found = {"lifecycle": Standing(LIFECYCLE, conversation.state.value, paths["lifecycle"])}
-    if workflow or replay.states:
-        chart = workflow.chart if workflow else _journal_chart(replay)
+    if workflow or journal.states:
+        chart = workflow.chart if workflow else _journal_chart(journal)
         current = conversation.visit.state if conversation.visit else chart.initial
         path = [Edge(new.get(e.source, e.source), e.trigger, new.get(e.target, e.target)) for e in paths["workflow"]]
         found["workflow"] = Standing(chart, chart.innermost(new.get(current, current)), path)
     return found
 
 
-def _journal_chart(replay: Replay) -> Chart:
+def _journal_chart(journal: KeptJournal) -> Chart:
     """Each state that the journal shows, in the parents that it last had."""
     paths: dict[str, tuple[str, ...]] = {}
     parents: tuple[str, ...] = ()
-    for event in replay.events:
+    for event in journal.events:
         if isinstance(event, ev.StateChanged) and event.chart == "workflow":
             parents = parents[: len(parents) - len(event.left or ())] + (event.entered or ())
             paths[event.target] = parents
@@ -81,12 +81,12 @@ def _journal_chart(replay: Replay) -> Chart:
         elif isinstance(event, ev.StateRenamed):
             parents = paths[event.state] = parents if event.parents is None else tuple(event.parents)
     parent_of: dict[str, str | None] = {}
-    for state in replay.states:
+    for state in journal.states:
         # A name that was once a state of its own keeps its edges, so it can't be a box too.
-        boxes = [name for name in paths.get(state, ()) if name not in replay.states]
+        boxes = [name for name in paths.get(state, ()) if name not in journal.states]
         for parent, name in pairwise([None, *boxes, state]):
             parent_of.setdefault(str(name), parent)
-    return _chart_of(tuple(parent_of.items()), tuple(replay.edges))
+    return _chart_of(tuple(parent_of.items()), tuple(journal.edges))
 
 
 @lru_cache(64)

@@ -156,6 +156,10 @@ class Drawing(Moment):
     format: Literal["mermaid", "dot", "svg"] = "mermaid"
 
 
+class Sample(Input):
+    limit: int = Field(10_000, ge=1, le=100_000, description="How many of the newest conversations to count.")
+
+
 class Resumption(Input):
     after: int = Field(0, ge=0, lt=2**53, description="An event's number. A Last-Event-ID header comes first.")
     time: float | None = Field(None, description="The time of `after`. It tells a new conversation from a deleted one.")

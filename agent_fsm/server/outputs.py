@@ -185,6 +185,42 @@ class Page(TypedDict):
     next: str | None
 
 
+class ModelCall(TypedDict):
+    """`request` has the instructions, tools, output, settings and messages. It is null in format 1."""
+
+    seq: int
+    model: str
+    request: dict[str, Any] | None
+    changes: list[dict[str, str]]
+
+
+class StateTotals(TypedDict):
+    name: str
+    visits: int
+    seconds: float
+    tokens: int | None
+    cost: float | None
+    failures: int
+    resting: int
+
+
+class MoveTotal(TypedDict):
+    source: str
+    trigger: str
+    target: str
+    count: int
+
+
+class Coverage(TypedDict):
+    """`conversations` were counted, of `stored` that have entered the workflow."""
+
+    conversations: int
+    stored: int
+    states: list[StateTotals]
+    moves: list[MoveTotal]
+    svg: str | None
+
+
 class Health(TypedDict):
     status: Literal["ok"]
     read_only: bool

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import anyio.to_thread
@@ -16,9 +16,11 @@ from agent_fsm.agents.agent import Agent
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure, InputError
 from agent_fsm.core.events import Assignment
+from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.transcript import opens_withheld
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.position import Position
+from agent_fsm.models.records import call_at, model_calls
 from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.server import inputs, outputs, shown, wire
@@ -26,8 +28,8 @@ from agent_fsm.server.access import OWNER, Access
 from agent_fsm.server.attachments import MEDIA_TYPES, attachment_response
 from agent_fsm.server.charts import Standing, standings
 from agent_fsm.server.controls import controls
-from agent_fsm.server.failures import Failures
-from agent_fsm.server.replays import Replay, Replays
+from agent_fsm.server.digests import Digests, last_failure
+from agent_fsm.server.journals import Journals, KeptJournal
 from agent_fsm.server.routes import route
 from agent_fsm.stores.base import ConversationInfo, Query, Store
 
@@ -41,7 +43,7 @@ MAX_SEARCHED = 10_000
 class Queries:
     def __init__(self, store: Store, workflow: WorkflowOf, host: AgentHost[Any] | None) -> None:
         self._store, self._workflow, self._host = store, workflow, host
-        self._replays, self._failures = Replays(store), Failures(store)
+        self._journals, self._failures = Journals(store), Digests(partial(last_failure, store))
         self._drawing = anyio.Semaphore(2)  # Each SVG is a child process.
 
     @route("GET", "/health", "user", {200: outputs.Health})
@@ -56,7 +58,7 @@ class Queries:
         access, archive = Access.of(request), Archive(self._store)
         wanted = _query(access, query)
         found: list[ConversationInfo] = []
-        failures: dict[str, str] = {}
+        failures: dict[str, str | None] = {}
         after: str | None = query.after
         size, searched = inputs.MAX_PAGE if query.failed else min(query.limit + 1, inputs.MAX_PAGE), 0
         # The application may give a user's label to a conversation that is out of their reach.
@@ -64,10 +66,10 @@ class Queries:
         while after is not None and len(found) <= query.limit and searched < MAX_SEARCHED:
             infos, after = await archive.page(wanted, after=after, limit=size)
             if access.is_operator:
-                failures |= await self._failures.of(infos)
+                failures |= await self._failures.of(info for info in infos if info.state == AgentState.READY)
             if query.failed:
                 searched += len(infos)
-                infos = [info for info in infos if info.id in failures]
+                infos = [info for info in infos if failures.get(info.id)]
             found += [info for info in infos if access.reaches(self._host, info)]
         page = found[: query.limit]
         cursor = wanted.cursor(page[-1]) if len(found) > len(page) else after
@@ -84,8 +86,8 @@ class Queries:
     @route("GET", "/conversations/{id}/messages", "user", {200: outputs.History})
     async def messages(self, request: Request) -> Response:
         """The history by message, oldest first, less what was rewound."""
-        access, replay = Access.of(request), await self._replay(request)
-        visible = shown.visible_exchanges(access, self._agent, replay.at(None))
+        access, journal = Access.of(request), await self._journal(request)
+        visible = shown.visible_exchanges(access, self._agent, journal.at(None))
         return wire.json_response(outputs.History(exchanges=[shown.exchange_json(access, each) for each in visible]))
 
     @route("GET", "/conversations/{id}/labels", "user", {200: outputs.Labels})
@@ -98,10 +100,10 @@ class Queries:
     @route("GET", "/conversations/{id}/attachments/{hash}", "user", {200: MEDIA_TYPES})
     async def attachment(self, request: Request) -> Response:
         """An attachment's bytes."""
-        access, replay = Access.of(request), await self._replay(request)
-        files = replay.attachments
+        access, journal = Access.of(request), await self._journal(request)
+        files = journal.attachments
         if not access.is_operator:
-            visible = shown.visible_exchanges(access, self._agent, replay.at(None))
+            visible = shown.visible_exchanges(access, self._agent, journal.at(None))
             messages = [each for exchange in visible for each in exchange.messages if each.role != "assistant"]
             files = {file.hash: file for message in messages for file in message.files}
         file = files.get(request.path_params["hash"])
@@ -128,15 +130,23 @@ class Queries:
         async with self._drawing:
             return Response(await anyio.to_thread.run_sync(lambda: diagram.svg), media_type="image/svg+xml")
 
+    @route("GET", "/conversations/{id}/request", "operator", {200: outputs.ModelCall})
+    async def model_call(self, request: Request, query: inputs.Moment) -> Response:
+        """What the model was given in the call at an event, or in the last, and what had changed."""
+        journal = await self._journal(request)
+        journal.at(query.at)  # It raises if there is no such event.
+        call = call_at(list(model_calls(journal.events[: query.at])), journal.id, query.at)
+        return wire.json_response(call.as_dict())
+
     @property
     def _agent(self) -> Agent[Any] | None:
         return self._host.agent if self._host else None
 
-    async def _replay(self, request: Request) -> Replay:
+    async def _journal(self, request: Request) -> KeptJournal:
         access, id = Access.of(request), wire.conversation_id(request)
         if not access.is_operator:
             await access.find(self._store, self._host, id)
-        return await self._replays.get(access.stored_id(id))
+        return await self._journals.get(access.stored_id(id))
 
     async def _look(
         self, request: Request, at: int | None
@@ -144,8 +154,8 @@ class Queries:
         access = Access.of(request)
         if at is not None:
             access.require_operator("The state at an earlier event")
-        replay = await self._replay(request)
-        conversation = replay.at(at)
+        journal = await self._journal(request)
+        conversation = journal.at(at)
         workflow = _if_it_fits(self._workflow(conversation.agent), conversation)
         turn, visit = conversation.turn, conversation.visit
         deadline, fault = visit.deadline if visit else None, None
@@ -163,7 +173,7 @@ class Queries:
         }
         if not access.is_operator:
             return state, {}, None
-        charts = standings(replay, conversation, workflow)
+        charts = standings(journal, conversation, workflow)
         state |= {
             "seq": conversation.seq,
             "workflow_state": charts["workflow"].current if "workflow" in charts else None,
@@ -174,7 +184,7 @@ class Queries:
             "parent": conversation.parent,
             "withheld_messages": _withheld(conversation) if conversation.transcript.has_withheld else [],
         }
-        offered = controls(replay.id, conversation, self._agent, workflow)
+        offered = controls(journal.id, conversation, self._agent, workflow)
         # This comes last, as the fold is good only until the next await.
         state["usage"] = await wire.usage_json(conversation.usage)
         return state, charts, offered

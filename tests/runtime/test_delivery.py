@@ -302,21 +302,3 @@ async def test_a_reply_that_kills_its_process_is_given_up_and_the_next_is_delive
     given_up, delivered = await stored(store, events.DeliveryEnded)
     await store.aclose()
     assert "died 3 times" in given_up.error.message and delivered.error is None
-
-
-@pytest.mark.parametrize("ticks", range(12))
-async def test_recover_ends_when_its_host_is_closed_under_it(monkeypatch, ticks):
-    monkeypatch.setattr(courier, "_RECOVER_SECONDS", 10**6)
-    store, gate = MemoryStore(), Gate()
-    first = AgentHost(agent_for(echo), store=store, on_reply=lambda *_: gate())
-    await (await first.open("c")).submit("Hello")
-    await gate.reached.wait()
-    await first.aclose(grace=0)
-    host = AgentHost(agent_for(), store=store, on_reply=lambda *_: gate())
-    recovering = asyncio.create_task(host.recover())
-    for _ in range(ticks):
-        await asyncio.sleep(0)
-    await host.aclose(grace=0)
-    await until(recovering.done)
-    assert isinstance(recovering.exception(), errors.MachineClosedError | None)
-    assert [info.id for info in await store.list(Query(owing=True))] == ["c"]

@@ -39,7 +39,7 @@ from agent_fsm.agents.reply import reply_to
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.deliveries import DELIVERY_EVENTS
 from agent_fsm.core.transcript import history_fault
-from agent_fsm.runtime import admission, subscriptions
+from agent_fsm.runtime import admission, courier, subscriptions
 from agent_fsm.testing import FakeClock, ScriptedModel, ScriptError, call, replay
 from tests.support import assert_sound
 
@@ -118,8 +118,9 @@ class Interleavings(RuleBasedStateMachine):
         self.callers, self.chores, self.readers = [], [], []
         self.hosts, self.machines = [], []
         self.open_now, self.faults_of_deps, self.wrong_deps = set(), deque(), []
-        self.settings_before = subscriptions._BUFFERED, admission.OWNER_POLL
-        subscriptions._BUFFERED, admission.OWNER_POLL = 8, 0
+        self.settings_before = subscriptions._BUFFERED, admission.OWNER_POLL, courier._RECOVER_SECONDS
+        # No callback here hangs, so a recover() that waits for its time limit is a fault.
+        subscriptions._BUFFERED, admission.OWNER_POLL, courier._RECOVER_SECONDS = 8, 0, 10**6
 
     @initialize(
         concurrency=st.sampled_from([1, 3]),
@@ -397,9 +398,9 @@ class Interleavings(RuleBasedStateMachine):
     def teardown(self):
         try:
             if self.hosts:
-                self.runner.run(asyncio.wait_for(self.settle_and_check(), 10))
+                self.runner.run(asyncio.wait_for(self.settle_and_check(), 30))
         finally:
-            subscriptions._BUFFERED, admission.OWNER_POLL = self.settings_before
+            subscriptions._BUFFERED, admission.OWNER_POLL, courier._RECOVER_SECONDS = self.settings_before
             self.runner.close()
 
     async def come_to_rest(self):

@@ -53,6 +53,8 @@ ROUTES = {
     ("GET", "/conversations/{id}/events"): ("operator", None),
     ("GET", "/conversations/{id}/view"): ("operator", None),
     ("GET", "/conversations/{id}/diagram"): ("operator", None),
+    ("GET", "/conversations/{id}/request"): ("operator", None),
+    ("GET", "/coverage"): ("operator", None),
 }
 
 

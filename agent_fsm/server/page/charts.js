@@ -10,29 +10,36 @@ const COUNT = / ?×\d+$/;
 const pictures = {};
 const viewports = { workflow: new Viewport($("#workflow")), lifecycle: new Viewport($("#lifecycle")) };
 
-function load(name, chart) {
-  const source = policy?.createHTML(chart.svg) ?? chart.svg;
-  const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
-  const states = chart.states.map((_, index) => svg.querySelector(`#state-${index}`));
-  const edges = chart.edges.map((_, index) => {
-    const group = svg.querySelector(`#edge-${index}`);
-    group.append(...(svg.querySelector(`#stem-${index}`)?.children ?? []));
-    const label = [...group.querySelectorAll("text:not([font-style])")].at(-1);
-    return { group, label, words: label.textContent.replace(COUNT, "") };
-  });
-  svg.querySelectorAll("[id]").forEach((element) => element.removeAttribute("id"));
-  viewports[name].show(svg);
+/** Put one of the server's drawings in a viewport, and give its parts by their ids. */
+export function showDrawing(viewport, source) {
+  const svg = new DOMParser().parseFromString(policy?.createHTML(source) ?? source, "image/svg+xml").documentElement;
+  const parts = new Map([...svg.querySelectorAll("[id]")].map((element) => [element.id, element]));
+  for (const [id, element] of parts) {
+    if (id.startsWith("stem-")) parts.get(id.replace("stem", "edge")).append(...element.children);
+    element.removeAttribute("id");
+  }
+  viewport.show(svg);
   // The browser's font is not the one that the server measured, so labels are placed again.
-  for (const node of states.filter((node) => node.matches(".node"))) {
+  for (const node of svg.querySelectorAll(".node:has(text)")) {
     const { x, width } = node.firstElementChild.getBBox();
     node.querySelectorAll("text").forEach((line) => line.setAttribute("x", x + width / 2));
   }
-  for (const { group } of edges) {
-    const lines = [...group.querySelectorAll("text")];
+  for (const edge of svg.querySelectorAll(".edge")) {
+    const lines = [...edge.querySelectorAll("text")];
     const left = Math.min(...lines.map((line) => line.getAttribute("x")));
     lines.forEach((line) => line.setAttribute("x", left));
   }
-  return { source: chart.svg, states, edges };
+  return parts;
+}
+
+function load(name, chart) {
+  const parts = showDrawing(viewports[name], chart.svg);
+  const edges = chart.edges.map((_, index) => {
+    const group = parts.get(`edge-${index}`);
+    const label = [...group.querySelectorAll("text:not([font-style])")].at(-1);
+    return { group, label, words: label.textContent.replace(COUNT, "") };
+  });
+  return { source: chart.svg, states: chart.states.map((_, index) => parts.get(`state-${index}`)), edges };
 }
 
 function drawChart(name, chart) {

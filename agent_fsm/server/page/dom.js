@@ -64,7 +64,7 @@ export function size(bytes) {
 }
 
 /** To the cent from $1 up, and below that to three significant digits. */
-function dollars(amount) {
+export function dollars(amount) {
   const inCents = amount >= 1 || Number(amount.toPrecision(3)) === Number(amount.toFixed(2));
   const digits = inCents ? {} : { maximumSignificantDigits: 3 };
   return amount.toLocaleString("en", { style: "currency", currency: "USD", ...digits });

@@ -86,6 +86,12 @@ function load(pageCount, rowCount) {
   refreshList().catch(() => {}); // The next poll reports it.
 }
 
+export function filterByState(state) {
+  drawList(open, [state]);
+  filter.value = `workflow_state=${encodeURIComponent(state)}`;
+  load(1, ROWS);
+}
+
 filter.onchange = () => load(1, ROWS);
 $("#more").onclick = () => load(list.childElementCount < rows ? pages + 1 : pages, rows + ROWS);
 search.oninput = () => {

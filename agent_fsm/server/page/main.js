@@ -6,6 +6,7 @@ import { drawCharts } from "./charts.js";
 import { randomId } from "./commands.js";
 import { drawComposer } from "./composer.js";
 import { drawControls } from "./controls.js";
+import { showCoverage } from "./coverage.js";
 import { ask, line } from "./dialogs.js";
 import { $, number, pause, perFrame, tokens } from "./dom.js";
 import { drawFinder } from "./finder.js";
@@ -111,6 +112,7 @@ function setTheme(theme) {
   paintTicks();
 }
 
+$("#show-coverage").onclick = showCoverage;
 $("#sign-in").onclick = signIn;
 $("#new").onclick = () => {
   const question = { title: "New conversation", action: "Open", field: line("Id", `chat-${randomId()}`) };

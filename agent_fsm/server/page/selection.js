@@ -2,9 +2,10 @@
 
 import { h } from "./dom.js";
 import { tree } from "./json.js";
+import { requestPanel } from "./request.js";
 
 /** Each is `{title, content}`, both functions of the event and the session. One with no title is left out. */
-const PANELS = [{ title: (event) => `Event ${event.seq} as JSON`, content: (event) => tree(event) }];
+const PANELS = [requestPanel, { title: (event) => `Event ${event.seq} as JSON`, content: (event) => tree(event) }];
 
 /** A panel's content is made when it is first unfolded. */
 function panel({ title, content }, event, session) {

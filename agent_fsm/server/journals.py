@@ -14,7 +14,7 @@ from agent_fsm.stores.reading import PAGE, read_on
 _KEPT = 8
 
 
-class Replay:
+class KeptJournal:
     """A journal, and a fold that moves along it."""
 
     def __init__(self, id: str) -> None:
@@ -50,27 +50,27 @@ class Replay:
         return conversation
 
 
-class Replays:
+class Journals:
     """Keeps the few conversations that are being looked at, so that following one reads only what is new."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._kept: OrderedDict[str, Replay] = OrderedDict()
+        self._kept: OrderedDict[str, KeptJournal] = OrderedDict()
 
-    async def get(self, id: str) -> Replay:
-        replay = self._kept.get(id) or Replay(id)
+    async def get(self, id: str) -> KeptJournal:
+        journal = self._kept.get(id) or KeptJournal(id)
         try:
             while True:
-                seq, time = (replay.events[-1].seq, replay.events[-1].time) if replay.events else (0, 0.0)
+                seq, time = (journal.events[-1].seq, journal.events[-1].time) if journal.events else (0, 0.0)
                 page = await read_on(self._store, id, seq, time)
-                replay.extend([event for event in page if event.seq > len(replay.events)])
+                journal.extend([event for event in page if event.seq > len(journal.events)])
                 if len(page) < PAGE:
                     break
         except UnknownConversationError:  # It may have begun again.
             self._kept.pop(id, None)
             return await self.get(id)
-        self._kept[id] = replay
+        self._kept[id] = journal
         self._kept.move_to_end(id)
         if len(self._kept) > _KEPT:
             self._kept.popitem(last=False)
-        return replay
+        return journal
