@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from agent_fsm import Agent, AgentHost, OpenAIChat, SQLiteStore, State, TextDelta, Transition, Workflow
+from agent_fsm import Agent, AgentHost, Branch, OpenAIChat, SQLiteStore, State, TextDelta, Transition, Workflow
 
 
 async def connect(base_url, tools, database):
@@ -47,5 +47,28 @@ async def cycle(base_url, database):
         machine = await host.open(conversation_id)
         await machine.process_message("Count.", metadata={"goal": goal})
         return machine.workflow_data.count
+
+    return run
+
+
+async def fan_out(base_url, database):
+    class Batch(BaseModel):
+        tasks: list[str] = []
+        answers: list[str] = []
+
+    async def begin(context):
+        context.data.tasks = context.metadata["tasks"]
+
+    worker = Agent(OpenAIChat("scripted", base_url=base_url, api_key="none"))
+    # The workload asks for all of its tasks at once.
+    branch = Branch(worker, each=lambda batch: batch.tasks, into="answers")
+    states = [State("Start", run=begin), State("Ask", branches=[branch], concurrency=None), State("Done", final=True)]
+    moves = [Transition("ask", "Start", "Ask", by="auto"), Transition("join", "Ask", "Done", by="auto")]
+    host = AgentHost(worker.replace(workflow=Workflow(states, moves, data=Batch)), store=SQLiteStore(database))
+
+    async def run(conversation_id, tasks):
+        machine = await host.open(conversation_id)
+        await machine.process_message("Ask.", metadata={"tasks": tasks})
+        return machine.workflow_data.answers
 
     return run
