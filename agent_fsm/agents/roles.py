@@ -104,9 +104,12 @@ class Roles:
         self.own = own
         self._workflow = workflow
         self._by_state: dict[str, Role] = {}
+        self.actions: dict[int, Tool[..., Any]] = {}
+        """Each action with its settings, by the `id` of the function, which the workflow keeps alive."""
         if workflow is None:
             return
         states = workflow.states.values()
+        self.actions = {id(action): tool(action) for state in states for action in state.actions}
         tools = {state: prepare_tools(state.tools) for state in states}
         listed = {_identity(item) for items in tools.values() for item in items}
         offers = {each: _offer(each) for each in workflow.transitions if "model" in each.takers}

@@ -86,7 +86,7 @@ async def fail_action(
 async def _invoke(run: Run, step: steps.RunAction, scope: Scope) -> Any:
     if stand_in := run.session.stand_in:
         return await stand_in.run_action(run, scope)
-    code = tool(step.function)
+    code = run.agent.roles.actions.get(id(step.function)) or tool(step.function)
     what = f"The {step.kind} of state '{step.state}'"
     try:
         return await invoke(run, code, partial(code.function, Context(scope)))

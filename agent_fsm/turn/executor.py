@@ -195,7 +195,7 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
             await run_tools(run, step.calls)
         case steps.RunAction():
             await run_action(run, step)
-            await asyncio.sleep(0)  # A loop of actions that never wait must not starve other tasks.
+            await run.share_loop()
         case steps.FailAction():
             await fail_action(run, step.kind, step.error, step.parent)
         case steps.RunBranches():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 from agent_fsm.agents.context import Context, Scope
@@ -32,6 +33,7 @@ from agent_fsm.turn.ports import TurnSession
 T = TypeVar("T")
 
 _PROGRESS_CHARS = 1000
+_ACTIONS_IN_A_ROW = 8
 
 
 class FencedError(Exception):
@@ -80,6 +82,7 @@ class Run:
         self.on_change: Callable[[], None] | None = None
         """Tells a step that follows the conversation's inputs to look at them again."""
         self._waits: set[Interruptible] = set()
+        self._actions = count()
         self._time_limit_error: LimitError | None = None
 
     def use_current_agent(self) -> None:
@@ -173,6 +176,11 @@ class Run:
         seconds = self.agent.limits.seconds
         self._time_limit_error = LimitError(f"The turn reached its limit of {seconds} seconds.")
         self.interrupt()
+
+    async def share_loop(self) -> None:
+        """A chain of actions that never wait must not starve other tasks, or a cancel."""
+        if next(self._actions) % _ACTIONS_IN_A_ROW == 0:
+            await asyncio.sleep(0)
 
     # Writing.
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _EVENT_DEPTH = 16
 """Room for the levels of JSON that an event puts around a value."""
 _TOO_SHORT_TO_BE_DEEP = 200
+_last_checked: dict[tuple[type[BaseModel], bytes], BaseModel] = {}
+"""The copy that the latest write was checked with, by its JSON. The guard that follows may take it."""
 
 
 def describe(error: ValidationError) -> str:
@@ -50,7 +52,9 @@ def read_back(text: bytes, *, allow_inf_nan: bool = True) -> Any:
 
 def read(model: type[BaseModel], data: dict[str, Any]) -> Any:
     """A copy of the data for a caller whose changes are dropped, such as a guard. It costs less than a draft."""
-    return _open(model, data)[0]
+    source = to_json(data)
+    checked = _last_checked.pop((model, source), None)
+    return _open(model, data, source)[0] if checked is None else checked
 
 
 class Draft:
@@ -58,7 +62,7 @@ class Draft:
 
     def __init__(self, model: type[BaseModel], data: dict[str, Any]) -> None:
         self._model, self._data = model, data
-        self.value, self._source = _open(model, data)
+        self.value, self._source = _open(model, data, to_json(data))
         self._snapshot = snapshot(self.value)
         self._patches: tuple[Patch, dict[str, Any], Patch] | None = None
 
@@ -86,7 +90,7 @@ class Draft:
     def _merge(self, own: Patch, base: dict[str, Any], current: dict[str, Any]) -> Patch:
         if not own:
             return ()
-        _, source = _open(self._model, current)
+        _, source = _open(self._model, current, to_json(current))
         update, current = _update(self._model, current, source)
         patch = rebase(own, base, current)
         try:
@@ -99,9 +103,8 @@ class Draft:
         return update + patch
 
 
-def _open(model: type[BaseModel], data: dict[str, Any]) -> tuple[Any, bytes | None]:
+def _open(model: type[BaseModel], data: dict[str, Any], source: bytes) -> tuple[Any, bytes | None]:
     """Load the data. If the value is not exactly what is stored, also give JSON that loads as that value again."""
-    source = to_json(data)
     value = _load(model, source)
     shown = _write(value)
     if shown == source:
@@ -172,7 +175,8 @@ def _dump(model: type[BaseModel], value: BaseModel) -> dict[str, Any]:
         )  # A store would write them as null.
     except ValueError as error:
         raise _unstorable(error) from error
-    loaded, written = vars(_load(model, text)), vars(value)
+    copy = _load(model, text)
+    loaded, written = vars(copy), vars(value)
     if loaded != written:
         # It may only have been written in another form, such as a tuple for a list.
         with suppress(ValidationError):
@@ -180,4 +184,6 @@ def _dump(model: type[BaseModel], value: BaseModel) -> dict[str, Any]:
         for name in loaded:
             if loaded[name] != written.get(name):
                 raise InputError(f"The data field '{name}' would not survive being stored as JSON.")
+    _last_checked.clear()
+    _last_checked[model, text] = copy
     return data

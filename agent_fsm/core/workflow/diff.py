@@ -8,6 +8,8 @@ serializer, the values alone decide.
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Any, TypeAlias
 
 from pydantic_core import to_json
@@ -161,6 +163,14 @@ def _list(
     were = _by_index(old, was[1] if was else ())
     are = _by_index(new, _parts(now))
     old_texts, new_texts = list(map(to_json, old)), list(map(to_json, new))
+    if len(old) == len(new):
+        differing = list(compress(count(), map(ne, old_texts, new_texts)))
+        if all(
+            (item := were[i]) and item[0] is are[i] for i in differing
+        ):  # Edited where they stand.
+            for i in differing:
+                yield from _value(old[i], new[i], were[i], are[i], (*path, i))
+            return
     # An object that is in both lists is known by its identity. Any other item is known by its value.
     stayed = {id(item[0]) for item in were if item} & set(map(id, are))
     old_keys = [

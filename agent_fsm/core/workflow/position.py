@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from pydantic_core import ValidationError
@@ -32,6 +31,7 @@ class Position:
         self.workflow = workflow
         self.conversation = conversation
         self.state = workflow.state(conversation.workflow_state or workflow.chart.initial)
+        self._data: Any = None
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -46,10 +46,11 @@ class Position:
         states = reversed(self.workflow.paths[self.state.name])
         return next((state.when_busy for state in states if state.when_busy), None)
 
-    @cached_property
+    @property
     def data(self) -> Any:
-        model = self.workflow.data
-        return read(model, self.conversation.data) if model else None
+        if self._data is None and self.workflow.data:
+            self._data = read(self.workflow.data, self.conversation.data)
+        return self._data
 
     def holds(self, transition: Transition) -> bool:
         if transition.guard is None:
