@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from agent_fsm.agents.content import File, Image
 from agent_fsm.agents.values import Reader
-from agent_fsm.core.view import clip
+from agent_fsm.core.view import TRUNCATED, clip
 
 MAX_LAZY_CHARS = 10_000_000
 """Where the reading of lazy values stops if there is no limit, as one may be endless."""
@@ -65,7 +65,7 @@ async def _render_any(value: object, limit: int | None, *, on_loop: bool) -> Ren
 
     if reader.stopped_early:
         text = text[:limit]
-        text += f"\n[Truncated: the first {len(text):,} characters are shown. There is more.]"
+        text += f"\n{TRUNCATED} the first {len(text):,} characters are shown. There is more.]"
     else:
         text = clip(text, limit)
     if reader.refused:

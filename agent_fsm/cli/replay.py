@@ -15,7 +15,7 @@ from agent_fsm.agents.agent import Agent
 from agent_fsm.cli import wording
 from agent_fsm.cli.conversations import read_labels
 from agent_fsm.cli.loading import load_agent, open_store
-from agent_fsm.cli.terminal import Screen, one_line
+from agent_fsm.cli.terminal import Part, Screen, one_line
 from agent_fsm.core.errors import InputError, StoreError
 from agent_fsm.core.units import count
 from agent_fsm.coverage import Coverage
@@ -47,7 +47,7 @@ class _Findings:
     examples: dict[str, Divergence] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
     prompt_changes: Counter[Change] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
+    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def add(self, name: str, result: Replay) -> None:
         if found := result.divergence:
@@ -56,7 +56,8 @@ class _Findings:
         else:
             self.same += 1
         self.prompt_changes.update(result.prompt_changes)
-        self.notes.update(result.notes)
+        for note in result.notes:
+            self.notes[note].append(name)
         if result.coverage:
             self.coverage.add(result.coverage)
 
@@ -75,7 +76,7 @@ async def replay_all(target: str, selection: Selection, live_from: int | None, p
                 with redirect_stdout(sys.stderr):  # Standard output is for the report, whatever a hook prints.
                     result = await replay(agent, name, store=store, live_from=live_from)
             except (InputError, StoreError) as error:
-                findings.unreadable.append(str(error))
+                findings.unreadable.append(str(error) if name in str(error) else f"{name}: {error}")
                 continue
             findings.add(name, result)
             if live_from is not None:
@@ -98,6 +99,10 @@ async def _recordings(agent: Agent[Any], selection: Selection) -> AsyncIterator[
         yield [str(path) for path in selection.files[: selection.limit]], None
         return
     async with aclosing(open_store(selection.store, "read")) as store:
+        for id in selection.ids:
+            for info in await store.list(Query(id=id), limit=1):
+                if info.parent and not (info.agent and info.agent in agent.names):
+                    raise InputError(f"{id!r} works for another conversation. Replay that one, {info.parent!r}.")
         yield selection.ids or await _agents_conversations(agent, store, selection), store
 
 
@@ -142,12 +147,15 @@ def _report_coverage(screen: Screen, coverage: Coverage) -> None:
     screen.say()
 
 
+def _listed(names: Sequence[str]) -> Part:
+    return f"({', '.join([*map(one_line, names[:_LISTED]), *['…'] * (len(names) > _LISTED)])})", "dim"
+
+
 def _sum_up(screen: Screen, findings: _Findings) -> None:
-    for note, times in findings.notes.items():
-        screen.say(f"{note} ({count(times, 'conversation')})", lead=("! ", "yellow"))
+    for note, names in findings.notes.items():
+        screen.say(f"{note} ", _listed(names), lead=("! ", "yellow"))
     for title, names in sorted(findings.diverged.items(), key=lambda item: -len(item[1])):
-        listed = ", ".join([*map(one_line, names[:_LISTED]), *["…"] * (len(names) > _LISTED)])
-        screen.say(f"{title}, in {count(len(names), 'conversation')} ", (f"({listed})", "dim"), lead=("✗ ", "red"))
+        screen.say(f"{title}, in {count(len(names), 'conversation')} ", _listed(names), lead=("✗ ", "red"))
     for error in findings.unreadable:
         screen.say(one_line(error), lead=("✗ ", "red"))
     total = findings.same + sum(map(len, findings.diverged.values())) + len(findings.unreadable)

@@ -24,6 +24,7 @@ from agent_fsm.core.turn import Turn
 
 DENIAL = "Not run: approval was denied."
 """How the result of a denied call begins."""
+TURN_ENDED = "Not run: the turn ended"
 
 
 def work_in_hand(conversation: Conversation) -> ev.MessageAccepted | None:
@@ -221,7 +222,7 @@ def end(conversation: Conversation, error: AgentError | None = None) -> list[ev.
             cause = f"the turn ended ({ending.status}) while the tool was running."
             events.append(ev.ToolFinished(unknown_outcome(call.call, cause), message_id=turn.id))
         elif call.result is None:
-            result = refusal(call.call, f"Not run: the turn ended ({ending.status}) first.")
+            result = refusal(call.call, f"{TURN_ENDED} ({ending.status}) first.")
             events.append(ev.ToolFinished(result, message_id=turn.id))
     action = conversation.visit.running if conversation.visit else None
     if action:

@@ -18,6 +18,7 @@ from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments
 from agent_fsm.core.transcript import NO_TRIM, StoredSummary, Transcript, Trim, withheld_result
 
+TRUNCATED = "[Truncated:"
 TOKEN_BYTES = 4
 _MESSAGE_BYTES = 16
 _IMAGE_BYTES = 1000 * TOKEN_BYTES
@@ -219,7 +220,7 @@ def clip(text: str, limit: int | None) -> str:
     if limit is None or len(text) <= limit:
         return text
     return (
-        f"{text[:limit]}\n[Truncated: the first {limit:,} of {len(text):,} characters are shown.]"
+        f"{text[:limit]}\n{TRUNCATED} the first {limit:,} of {len(text):,} characters are shown.]"
     )
 
 

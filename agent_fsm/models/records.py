@@ -153,6 +153,13 @@ class ModelCall:
         """The same without its messages, which costs nothing however many there are."""
         return self._stored.request(()) if self._stored else None
 
+    @property
+    def message_count(self) -> int | None:
+        if self._stored is None:
+            return None
+        parts, length = self._stored.log.messages, self._stored.length
+        return sum((part[1] or length) - part[0] if isinstance(part, tuple) else 1 for part in parts)
+
     @cached_property
     def changes(self) -> tuple[Change, ...]:
         """How that differs from the call before, not counting calls for summaries."""

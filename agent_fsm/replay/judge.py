@@ -1,14 +1,20 @@
 """Comparing what the agent does with the script, and keeping the findings."""
 
 import asyncio
+from dataclasses import replace
 from enum import Enum, auto
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.errors import AgentError
 from agent_fsm.models.changes import Change
-from agent_fsm.replay.marks import Kind, Mark, Marker, input_line
+from agent_fsm.replay.marks import Kind, Mark, Marker, input_line, shown
 from agent_fsm.replay.recording import Recording
-from agent_fsm.replay.report import Divergence, cause_of
+from agent_fsm.replay.report import Cause, Divergence, cause_of
 from agent_fsm.replay.script import Entry, Script
+from agent_fsm.turn.tools import INVALID, NO_TOOL
+
+_ERROR_CHARS = 60
+"""Other frameworks mark a failed call only by saying so at the start of its result."""
 
 
 class Phase(Enum):
@@ -48,8 +54,8 @@ class Judge:
         if line := input_line(entry.event):
             self.timeline.append(f"{entry.event.seq:5} {line}")
 
-    def see(self, event: ev.Event) -> None:
-        """Check one event of the replay."""
+    def see(self, event: ev.Event, error: AgentError | None) -> None:
+        """Check one event of the replay. `error` is what is ending its turn, if anything is."""
         mark = self._marker.mark(event)
         if mark is None or self.phase is Phase.OVER:
             return
@@ -67,7 +73,9 @@ class Judge:
                 self.timeline.append(f"{entry.event.seq:5} {mark.line}")
         elif self._is_beyond_recording(mark):
             self.timeline.append(f"      {mark.line}")
-        elif not (entry and self._has_recorded_result(mark, entry)):
+        elif not (mark.is_aftermath or (entry and self._has_recorded_result(mark, entry))):
+            if error and error.__cause__:  # A turn's own error leaves out what its code said.
+                mark = replace(mark, line=f"{mark.line}, from {shown(repr(error.__cause__))}")
             self.differ(entry, mark)
 
     def _repeats(self, mark: Mark, recorded: Mark) -> bool:
@@ -82,17 +90,20 @@ class Judge:
         return mark.is_workflows and not self._script.has_workflow
 
     def _has_recorded_result(self, mark: Mark, call: Entry) -> bool:
-        """Messages don't say whether a call ran. If its result is the same again, it did not."""
+        """Messages don't say whether a call ran. It did not if it is refused in the same words, or was invalid."""
+        if not (self._recording.transcript and isinstance(mark.event, ev.ToolFinished)):
+            return False
         results = (each for each in self._script.expected() if each is not call)
         result = next(
             (each for each in results if each.mark and each.mark.strand == mark.strand), None
         )
-        if not (self._recording.transcript and result and isinstance(mark.event, ev.ToolFinished)):
+        if not (result and isinstance(result.event, ev.ToolFinished)):
             return False
-        recorded = result.event
-        if isinstance(recorded, ev.ToolFinished) and recorded.result.text == mark.event.result.text:
+        old, new = result.event.result, mark.event.result
+        had_failed = old.is_error or "error" in old.text[:_ERROR_CHARS].lower()
+        if old.text == new.text or (had_failed and new.text.startswith((NO_TOOL, INVALID))):
             call.is_done = result.is_done = True
-            self.timeline.append(f"{recorded.seq:5} {mark.line}")
+            self.timeline.append(f"{result.event.seq:5} {mark.line}")
         return result.is_done
 
     def _note_pair(self, recorded: ev.Event, event: ev.Event) -> None:
@@ -114,19 +125,31 @@ class Judge:
         may_go_on = (
             self.is_live and isinstance(replayed, Mark) and replayed.kind is not Kind.OUTCOME
         )
-        if entry and self.divergence is None:
-            mark, recorded = replayed if isinstance(replayed, Mark) else None, entry.mark
-            found, name = cause_of(recorded, mark) if recorded and not cause else (cause or "", "")
-            was = recorded.line if recorded else input_line(entry.event) or ""
-            now = replayed.line if isinstance(replayed, Mark) else replayed
-            place = self._recording.id, entry.event.seq
-            self.divergence = Divergence(found, name, *place, was, now, tuple(self.timeline))
+        if entry and entry.event.message_id in self._script.with_own_options:
+            self.note(
+                "It was replayed only up to a message whose own hooks or output type are not stored."
+            )
+        elif entry and self.divergence is None:
+            self.divergence = self._divergence(entry, replayed, cause)
         if self.is_live and isinstance(replayed, Mark):
             self.timeline.append(f"      {replayed.line}")
         if may_go_on:
             self.phase = Phase.FREE
         else:
             self.stop()
+
+    def _divergence(self, entry: Entry, replayed: Mark | str, cause: str | None) -> Divergence:
+        mark, recorded = replayed if isinstance(replayed, Mark) else None, entry.mark
+        found = cause_of(recorded, mark) if recorded and not cause else Cause(cause or "")
+        was = recorded.in_full if recorded else input_line(entry.event) or ""
+        now = replayed.in_full if isinstance(replayed, Mark) else replayed
+        place = self._recording.id, entry.event.seq
+        return Divergence(
+            found.words, found.name, found.title, *place, was, now, tuple(self.timeline)
+        )
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
 
     def adopt(self, child: "Judge") -> None:
         """Take on what the replay of a child found."""

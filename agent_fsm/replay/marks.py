@@ -7,6 +7,7 @@ from enum import Enum, auto
 from pydantic_core import from_json, to_json
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.decisions import TURN_ENDED
 from agent_fsm.core.messages import AssistantMessage, ToolCall
 
 _CHARS = 200
@@ -50,6 +51,23 @@ class Mark:
         return (self.kind, self.key) == (recorded.kind, recorded.key) and has_same_words
 
     @property
+    def in_full(self) -> str:
+        """Its line, with the arguments of a reply's calls."""
+        if isinstance(self.event, ev.ModelResponded):
+            return " ".join(
+                [self.line, *(shown(call.arguments) for call in self.event.message.tool_calls)]
+            )
+        return self.line
+
+    @property
+    def is_aftermath(self) -> bool:
+        """Whether it only tidies up after an error, which the next mark names."""
+        event = self.event
+        if isinstance(event, ev.ToolFinished):
+            return self.key == "cut off" or event.result.text.startswith(TURN_ENDED)
+        return isinstance(event, ev.ModelResponded) and event.message.interrupted
+
+    @property
     def is_workflows(self) -> bool:
         is_deadlines = self.kind is Kind.OUTCOME and self.name == "deadline"
         return is_deadlines or self.kind in (Kind.MOVE, Kind.DEADLINE, Kind.PROMPT, Kind.ACTION)
@@ -71,9 +89,12 @@ class Marker:
         self._deadlines: set[str] = set()
         self._running: set[str] = set()
         self._branches: dict[str, int] = {}
+        self._previous: ev.Event | None = None
 
     def mark(self, event: ev.Event) -> Mark | None:
-        return _MARKED[type(event)](self, event) if may_be_marked(event) else None
+        mark = _MARKED[type(event)](self, event) if may_be_marked(event) else None
+        self._previous = event
+        return mark
 
     def _id(self, message_id: str | None) -> str | None:
         """A deadline's id depends on its place in the journal."""
@@ -96,8 +117,11 @@ class Marker:
 
     def _turn_ended(self, event: ev.TurnEnded) -> Mark | None:
         id, error = self._id(event.message_id), event.error
-        is_withdrawn = event.status is ev.Status.CANCELLED and id not in (self._turn, "deadline")
-        if is_withdrawn or id in self._joined:
+        # A deadline that is withdrawn is set again. One that lapses or is dropped is the agent's doing.
+        before = self._previous
+        is_kept = type(before) is ev.DeadlineSet and before.message_id == event.message_id
+        is_waiting = event.message_id != self._turn and (id != "deadline" or is_kept)
+        if (is_waiting and event.status is ev.Status.CANCELLED) or id in self._joined:
             return None
         what = "the turn" if event.message_id == self._turn else "a request"
         line = f"{what} is answered" if error is None else f"{what} ends with {quote(str(error))}"

@@ -65,6 +65,10 @@ async def replay(
             f"A turn took {steps} steps. Outside a replay, max_steps={agent.max_steps} would end it."
         ]
         agent = agent.replace(max_steps=steps)
+    if live_from is not None and live_from > len(loaded.events) + 1:
+        raise InputError(
+            f"live_from is {live_from}, and the recording has {len(loaded.events)} events."
+        )
     player = _Player(agent, loaded, None, live_from, writes)
     judge, stage = await player.play(), player.stage
     coverage = Coverage(agent.workflow) if agent.workflow else None
@@ -140,6 +144,7 @@ class _Player:
         finally:
             task.cancel()
             await asyncio.wait([task])
+            stage.run = None
         if not task.cancelled():
             task.result()
 
@@ -151,12 +156,13 @@ class _Player:
         """Let the next thing happen that happened in the recording."""
         waiters, script = {each.entry: each for each in self._answers.waiters}, self._script
         is_following = self._judge.phase is Phase.FOLLOWING
-        entry = script.next_among(waiters) if is_following else None
+        due = script.next_among(waiters) if is_following else []
         expected = next(script.expected(), None) if is_following else None
-        if entry and entry.is_input:
-            self.stage.feed_entry(entry)
-        elif entry:
-            waiters[entry].release.set()
+        if due and due[0].is_input:
+            self.stage.feed_entry(due[0])
+        elif due:
+            for entry in due:
+                waiters[entry].release.set()
         elif not (expected and self.stage.clock.advance_to(expected.event.time)):
             what = next(filter(None, (each.what for each in waiters.values())), "the turn waits")
             self._judge.differ(expected, what)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from textwrap import indent
+from typing import NamedTuple
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.messages import Message
@@ -21,6 +22,8 @@ class Divergence:
     """Such as "a call is now refused", "another state" or "another outcome"."""
     name: str
     """The tool, the state or the error that it concerns, if one."""
+    title: str
+    """Both of those, as a summary groups them."""
     conversation: str
     """The id of the conversation, which may be a child of the one that was replayed."""
     seq: int
@@ -29,10 +32,6 @@ class Divergence:
     replayed: str
     timeline: Sequence[str] = field(repr=False)
     """All that led up to it, a line each."""
-
-    @property
-    def title(self) -> str:
-        return f"{self.cause}: {shown(self.name)}" if self.name else self.cause
 
     def __str__(self) -> str:
         lead = ["      …"] * (len(self.timeline) > _CONTEXT_LINES) + [
@@ -69,16 +68,30 @@ class Replay:
         return "\n\n".join(parts)
 
 
-def cause_of(recorded: Mark, replayed: Mark | None) -> tuple[str, str]:
-    """A few words on how two marks differ, and the name of what it is about."""
+class Cause(NamedTuple):
+    words: str
+    name: str = ""
+    is_gone: bool = False
+    """The name is of what was recorded, and no longer happens."""
+
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.words}: {'not ' * self.is_gone}{shown(self.name)}" if self.name else self.words
+        )
+
+
+def cause_of(recorded: Mark, replayed: Mark | None) -> Cause:
+    """A few words on how two marks differ."""
     was, now = recorded.kind, replayed.kind if replayed else None
     if replayed and type(ended := replayed.event) is ev.TurnEnded and ended.error:
-        return "another outcome", ended.error.kind
-    for kinds, cause in _CAUSES:
-        if kinds in ((was, now), (was, None), (None, now)):
-            names = [recorded.name, replayed.name if replayed else ""]
-            return cause, next(filter(None, names[::-1] if kinds[1] else names), "")
-    return "another outcome", recorded.name if was is Kind.OUTCOME else ""
+        return Cause("another outcome", ended.error.kind)
+    for kinds, words in _CAUSES:
+        if replayed and kinds in ((was, now), (None, now)):
+            return Cause(words, replayed.name)
+        if kinds == (was, None):
+            return Cause(words, recorded.name, is_gone=words.startswith(("another", "other")))
+    return Cause("another outcome", recorded.name if was is Kind.OUTCOME else "", is_gone=True)
 
 
 _CAUSES: list[tuple[tuple[Kind | None, Kind | None], str]] = [

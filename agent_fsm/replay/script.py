@@ -1,5 +1,6 @@
 """A recording as a list of what to feed the agent and what to expect of it, with a place in that list."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -36,6 +37,8 @@ class Entry:
     mark: Mark | None = None
     patch: Patch = ()
     """What the tool or the action wrote, if this is its result."""
+    follows_retry: bool = False
+    """A model call was retried since the last mark, so the turn had one more look at its queue."""
     is_done: bool = field(default=False, init=False)
 
 
@@ -43,6 +46,14 @@ class Script:
     def __init__(self, events: Sequence[ev.Event], renamed: Mapping[str, str], source: str) -> None:
         self.entries = list(_entries(events, renamed, source))
         self.has_workflow = any(type(event) is ev.WorkflowStarted for event in events)
+        self.with_own_options = {
+            event.message_id
+            for event in events
+            if type(event) is ev.MessageAccepted and event.holder
+        }
+        """The messages that came with hooks, a model or an output type that is not stored."""
+        self.plain_until = next((event.seq for event in events if _changes_view(event)), math.inf)
+        """Up to here, what was in a model's view depended on the agent alone."""
         self._first = 0
 
     def pending(self) -> Iterator[Entry]:
@@ -106,27 +117,49 @@ class Script:
                 )
         return None
 
+    def goes_on_after(self, entry: Entry) -> bool:
+        return any(each.mark and each is not entry for each in self.pending())
+
     def is_cancelled_before(self, later: Entry) -> bool:
         for entry in self.pending():
             if entry is later or isinstance(entry.event, ev.CancelRequested):
                 return entry is not later
         return False
 
-    def next_among(self, awaited: Collection[Entry | None]) -> Entry | None:
-        """What comes next when the turn is waiting: an input, or one of the results that it waits for."""
+    def next_among(self, awaited: Collection[Entry | None]) -> list[Entry]:
+        """What comes next when the turn is waiting: an input, or some of the results that it waits for."""
+        if early := self._early_pause(awaited) or self._last_branches(awaited):
+            return early
+        for entry in self.pending():
+            if entry.is_input or entry in awaited:
+                return [entry]
+            if entry.mark and entry.mark.strand is None:
+                break
+        return []
+
+    def _early_pause(self, awaited: Collection[Entry | None]) -> list[Entry]:
+        """An agent's pause keeps further calls from starting, but is recorded after the others end."""
         for entry in self.expected():
-            # An agent's pause keeps further calls from starting, but is recorded after the others end.
             if type(entry.event) is ev.ToolStarted:
                 break
             is_calls = entry.mark and isinstance(entry.mark.strand, str)
             if is_calls and type(entry.event) is ev.ApprovalRequested and entry in awaited:
-                return entry
-        for entry in self.pending():
-            if entry.is_input or entry in awaited:
-                return entry
-            if entry.mark and entry.mark.strand is None:
-                break
-        return None
+                return [entry]
+        return []
+
+    def _last_branches(self, awaited: Collection[Entry | None]) -> list[Entry]:
+        """Branches that were joined had ended before any cancel that is recorded ahead of them."""
+        results: list[Entry] = []
+        for entry in self.expected():
+            if entry not in awaited or type(entry.event) is not ev.BranchFinished:
+                is_joined = type(entry.event) is ev.ActionFinished
+                return (
+                    results
+                    if results and is_joined and self.is_cancelled_before(results[0])
+                    else []
+                )
+            results.append(entry)
+        return []
 
     def awaited_input(self) -> Entry | None:
         """An input that the agent's next mark answers, so that it had come before the agent decided."""
@@ -145,12 +178,19 @@ class Script:
         return None
 
 
+def _changes_view(event: ev.Event) -> bool:
+    return isinstance(
+        event, ev.ContextTrimmed | ev.HistorySummarised | ev.CancelRequested | ev.TurnResumed
+    ) or (type(event) is ev.TurnEnded and event.error is not None)
+
+
 def _entries(
     events: Sequence[ev.Event], renamed: Mapping[str, str], source: str
 ) -> Iterator[Entry]:
     names = _present_names(events, renamed)
     conversation, marker = Conversation(), Marker(lambda name: names.get(name, name))
     patch: Patch = ()
+    was_retried = False
     for event in events:
         turn = conversation.turn
         is_crash = type(event) is ev.TurnResumed and bool(turn and turn.lease)
@@ -171,7 +211,9 @@ def _entries(
         if mark and mark.kind is not Kind.DEADLINE:
             # What a hook was given is not kept, so it is not known what it should make of its own edit.
             known = replace(mark, words=None) if getattr(event, "edited", None) else mark
-            yield Entry(event, False, known, patch)
+            yield Entry(event, False, known, patch, was_retried)
+            was_retried = False
+        was_retried |= type(event) is ev.ModelFailed and mark is None
         patch = event.patch if type(event) is ev.DataChanged else ()
 
 

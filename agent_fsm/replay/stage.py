@@ -11,7 +11,7 @@ from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
-from agent_fsm.core.errors import AgentError
+from agent_fsm.core.errors import AgentError, Failure
 from agent_fsm.core.workflow import deadlines
 from agent_fsm.replay.judge import Judge, Phase
 from agent_fsm.replay.marks import may_be_marked, quote
@@ -20,7 +20,7 @@ from agent_fsm.replay.script import Entry, Script
 from agent_fsm.turn.family import Caller
 from agent_fsm.turn.hooks import needs_check
 from agent_fsm.turn.ports import StandIn
-from agent_fsm.turn.run import Run
+from agent_fsm.turn.run import FencedError, Run
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class Stage:
         if any(map(may_be_marked, batch.events)) and self._catch_up():
             batch = self._batch()
             result = build(batch)
-        self._append(batch)
+        self._append(batch, may_cut=True)
         while self.judge.phase is Phase.FOLLOWING and self.script.awaited_input():
             self.feed()
         return result
@@ -99,13 +99,23 @@ class Stage:
     def _batch(self) -> Batch:
         return Batch(self.conversation, self.clock.now())
 
-    def _append(self, batch: Batch) -> None:
+    def _append(self, batch: Batch, *, may_cut: bool = False) -> None:
         for event in batch.events:
+            if may_cut and self._is_cut_before(event):
+                self._catch_up()
+                raise FencedError
             self.conversation.apply(event)
-            self.judge.see(event)
-        self.events += batch.events
+            self.events.append(event)
+            self.judge.see(event, self.run.error if self.run else None)
         if self.run and batch.events:
             self.run.follow()
+
+    def _is_cut_before(self, event: ev.Event) -> bool:
+        """A fork may have been made between two decisions of one commit."""
+        head = self.script.head if self.judge.phase is Phase.FOLLOWING else None
+        return bool(
+            head and type(head.event) is ev.JournalCopied and self.run and not event.continues
+        )
 
     def _catch_up(self) -> bool:
         """Bring the inputs and the time up to the next mark, and say whether anything changed."""
@@ -161,12 +171,9 @@ class Stage:
                     else each
                     for each in accepted
                 ]
-            case ev.CancelRequested():
+            case ev.CancelRequested(reason=reason) | ev.TurnEnded(error=Failure(message=reason)):
                 id = self.judge.deadline_ids.get(event.message_id, event.message_id)
-                return decisions.cancel(conversation, [id or ""], event.reason)
-            case ev.TurnEnded():
-                reason = event.error.message if event.error else ""
-                return decisions.cancel(conversation, [event.message_id], reason)
+                return decisions.cancel(conversation, [id or ""], reason)
             case ev.ApprovalDecided():
                 # A cancel or a deadline may have denied it already.
                 waiting = [each.id for each in turn.pending_approvals] if turn else []

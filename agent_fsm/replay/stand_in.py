@@ -12,13 +12,14 @@ from agent_fsm.agents.context import Context, Scope
 from agent_fsm.agents.limits import Limits
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
-from agent_fsm.core.errors import LimitError
+from agent_fsm.core.errors import AgentError, LimitError
 from agent_fsm.core.messages import ToolCall, ToolResult
 from agent_fsm.core.patches import Patch
+from agent_fsm.core.view import TRUNCATED, clip
 from agent_fsm.core.workflow.data import Draft
 from agent_fsm.ids import new_call_id
 from agent_fsm.models.base import Completion, Model, Request, Sink
-from agent_fsm.models.changes import prompt_changes
+from agent_fsm.models.changes import Change, prompt_changes
 from agent_fsm.models.records import model_calls, stored_settings
 from agent_fsm.replay.judge import Judge, Phase
 from agent_fsm.replay.marks import calls_of, shown
@@ -32,6 +33,9 @@ from agent_fsm.turn.family import Caller, Spending
 from agent_fsm.turn.metering import metered_call
 from agent_fsm.turn.results import Report
 from agent_fsm.turn.run import FencedError, Run
+
+_TIMEOUT_SLACK = 0.05
+"""A call's recorded time has some work in it that its timeout does not cover."""
 
 Writes: TypeAlias = Callable[[Any, ToolCall, ToolResult], object]
 PlayChild: TypeAlias = Callable[[Agent[Any], Recording, Caller], Awaitable[Judge]]
@@ -94,7 +98,9 @@ class RecordedAnswers:
 
     # Models.
 
-    async def complete(self, run: Run, model: Model, request: Request, sink: Sink) -> Completion:
+    async def complete(
+        self, run: Run, model: Model, request: Request, sink: Sink
+    ) -> Completion | None:
         entry = self._result(None)
         event = entry.event if entry else None
         if isinstance(event, ev.ModelResponded | ev.ModelFailed):
@@ -103,6 +109,7 @@ class RecordedAnswers:
             return _with_ids(await metered_call(run, model, request, sink), event)
         if not (entry and isinstance(event, ev.ModelResponded | ev.ModelFailed)):
             await self._without_reply(run)
+            return None
         self._stage.clock.advance_to(event.time)
         if isinstance(event, ev.ModelFailed):
             run.record(replace(event, request=None))
@@ -110,13 +117,40 @@ class RecordedAnswers:
         message, ending = event.message, self._script.ending(entry)
         if message.interrupted and ending:
             is_cut = run.stop_error or self._script.is_cancelled_before(entry)
-            if is_cut or not (message.text or message.tool_calls):  # No hook can judge it.
-                run.record(replace(event, request=None))
-                raise ending
+            if is_cut or not (message.text or message.tool_calls):
+                self._end_as_recorded(run, entry, ending, "after_model")
+        elif message.interrupted and not self._script.goes_on_after(entry):
+            self._judge.stop()
+            raise FencedError
         await check_costs(run)
         return Completion(replace(message, interrupted=False, withheld=None), event.usage)
 
-    async def _without_reply(self, run: Run) -> NoReturn:
+    def _end_as_recorded(self, run: Run, entry: Entry, ending: AgentError, hook: str) -> NoReturn:
+        """A reply or a result was cut off, or is withheld. No hook can judge what the recording lacks."""
+        event = entry.event
+        is_stopped = (
+            run.stop_error
+            or self._script.is_cancelled_before(entry)
+            or isinstance(ending, LimitError)
+        )
+        if not (is_stopped or run.hooks(hook)):
+            self._judge.differ(entry, f"there is no {hook} hook to stop it", "a hook is gone")
+            raise FencedError
+        if not is_stopped:
+            self._judge.note(
+                f"What an {hook} hook withheld is not stored, so it was taken to be stopped again."
+            )
+        changes = [ev.DataChanged(entry.patch)] if entry.patch else []
+        run.record(
+            *changes, replace(event, request=None) if type(event) is ev.ModelResponded else event
+        )
+        raise ending
+
+    async def _without_reply(self, run: Run) -> None:
+        expected = next(self._script.expected(), None)
+        if expected and expected.follows_retry:
+            expected.follows_retry = False
+            return
         ending = self._script.ending()
         if isinstance(ending, LimitError):
             while self._stage.feed():  # A summary may have used the last of it.
@@ -133,6 +167,10 @@ class RecordedAnswers:
         if transcript and transcript.instructions is not None:
             old = replace(new, instructions=transcript.instructions)
         self._judge.prompt_changes |= dict.fromkeys(prompt_changes(old, new) if old else ())
+        had, has = self._calls[seq].message_count, len(request.messages)
+        if had not in (None, has) and seq < self._script.plain_until:
+            words = f"+{'more' if has > (had or 0) else 'fewer'} messages are in view"
+            self._judge.prompt_changes[Change("view of the history", words)] = None
 
     def run_agent(self) -> None:
         if not self._judge.is_live:
@@ -158,17 +196,32 @@ class RecordedAnswers:
             await self._wait(entry, "")
         self._stage.clock.advance_to(event.time)
         result = event.result
-        if result.withheld and (ending := self._script.ending()):  # No hook can judge it.
-            run.record(*[ev.DataChanged(entry.patch)] * bool(entry.patch), event)
-            raise ending
+        if result.withheld and (ending := self._script.ending()):
+            self._end_as_recorded(run, entry, ending, "after_tool")
+        timeout = item.tool.timeout
+        if timeout and event.seconds > timeout + _TIMEOUT_SLACK and not result.is_error:
+            return Report(f"The tool did not finish in {timeout} seconds.", is_error=True)
         if entry.patch:
-            scope.draft = _RecordedDraft(entry.patch)
+            self._write(scope, entry.patch)
         elif self._writes and not self._script.has_workflow:
             self._writes(Context(scope).data, call, result)
         files = [as_content(await file.read(), file.name) for file in result.files]
         spending = Spending(event.usage, event.estimated_tokens or 0) if event.usage else None
         text, content = result.text.removeprefix(item.note), [*map(Image, result.images), *files]
+        limit = run.agent.limits.result_chars
+        was_cut_there = limit is not None and TRUNCATED in text[-100:] and len(text) < limit + 100
+        if not (result.is_error or event.edited or was_cut_there):
+            text = clip(text, limit)
         return Report(text, result.is_error, content, spending, True, idempotent=event.idempotent)
+
+    def _write(self, scope: Scope, patch: Patch) -> None:
+        scope.draft = _RecordedDraft(patch)
+        model = scope.workflow.data if scope.workflow else None
+        if model and model.model_config.get("extra") != "allow":
+            for name in {path[0] for _, path, _ in patch if path} - model.model_fields.keys():
+                self._judge.note(
+                    f"The recording writes to {name!r}, which {model.__name__} no longer has."
+                )
 
     def _same(self, call: ToolCall) -> Entry | None:
         """The result of a recorded call with the same arguments, for a model that has left the script."""
@@ -187,7 +240,8 @@ class RecordedAnswers:
         self._stage.clock.advance_to(event.time)
         if event.error:
             raise event.error.to_error()
-        scope.draft = _RecordedDraft(entry.patch) if entry.patch else None
+        if entry.patch:
+            self._write(scope, entry.patch)
         return event.text
 
     # Children.
@@ -227,7 +281,7 @@ class RecordedAnswers:
                 note = (
                     "An agent that it calls was not replayed, as the recording lacks its journal."
                 )
-                self._judge.notes[note] = None
+                self._judge.note(note)
                 return
             unlimited = replace(run.account, limits=Limits(), parent=None)
             caller = run.as_caller(recording.id, "", key)._replace(account=unlimited)

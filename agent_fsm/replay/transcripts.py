@@ -1,7 +1,7 @@
 """The journal that a list of messages would have made, had a plain agent held that conversation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agent_fsm.core import decisions
@@ -28,10 +28,23 @@ def read(given: Any) -> Transcript:
     leading = next((i for i, each in enumerate(given) if not _is_system(each)), len(given))
     instructions = "\n\n".join(system_text(each) for each in history[:leading])
     writer = _Writer()
-    messages = history[leading:]
+    messages = _with_whole_steps(history[leading:])
     for message, following in zip(messages, [*messages[1:], None], strict=False):
         writer.add(message, following)
     return Transcript(writer.events, instructions if leading else None, writer.most_steps)
+
+
+def _with_whole_steps(history: Sequence[Message]) -> list[Message]:
+    """Some frameworks keep a reply's words and its calls as two messages."""
+    messages: list[Message] = []
+    for message in history:
+        last = messages[-1] if messages else None
+        if last and last.role == "assistant" and message.role == "assistant" and message.tool_calls:
+            message = replace(
+                message, text="\n".join(filter(None, [messages.pop().text, message.text]))
+            )
+        messages.append(message)
+    return messages
 
 
 def _is_system(item: object) -> bool:

@@ -19,6 +19,7 @@ from agent_fsm.stores.memory import MemoryStore
 from agent_fsm.testing.clock import FakeClock
 from agent_fsm.testing.guarantees import broken_guarantees
 from agent_fsm.testing.scripted import Line, ScriptedModel, ScriptError
+from agent_fsm.turn.tools import INVALID, NO_TOOL
 
 Machine: TypeAlias = ChatAgentStateMachine[Any]
 Step: TypeAlias = str | timedelta | Callable[[Machine], Awaitable[object]]
@@ -171,8 +172,8 @@ class _Trial(MemoryStore):
             yield f"The model was never asked {unused!r}, which has replies.{suggestion(unused, self._asked)}"
         known = {getattr(code, "__name__", None) for code in agent.roles.code()}
         for result in (message for message in self._machine.history if message.role == "tool" and message.is_error):
-            unknown = result.text.startswith("There is no tool") and result.name not in known
-            if unknown or result.text.startswith("Not run: the arguments are not valid"):
+            unknown = result.text.startswith(NO_TOOL) and result.name not in known
+            if unknown or result.text.startswith(INVALID):
                 yield f"The script's call to {result.name!r} is wrong. {result.text}"
 
     async def _play(self, host: AgentHost[Any], clock: FakeClock, todo: dict[int, Step]) -> None:

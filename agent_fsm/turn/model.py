@@ -125,7 +125,8 @@ async def call_model(run: Run) -> None:
         attempt.record_interrupted(request, usage_before(stop))
         raise
     else:
-        await _record_reply(run, attempt, request, completion)
+        if completion:
+            await _record_reply(run, attempt, request, completion)
 
 
 def _drop_models_words(error: ModelError) -> None:
@@ -168,7 +169,7 @@ def _rejected(responded: ev.ModelResponded) -> list[ev.Event]:
     """A reply that was stopped. Its calls are closed with it, so that no crash can let them run."""
     message = replace(responded.message, interrupted=True)
     results = [
-        decisions.refusal(call, "Not run: the turn ended first.") for call in message.tool_calls
+        decisions.refusal(call, f"{decisions.TURN_ENDED} first.") for call in message.tool_calls
     ]
     return [
         replace(responded, message=message),

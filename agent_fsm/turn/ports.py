@@ -43,8 +43,10 @@ class StandIn(Protocol):
     Each method takes the run, and gives what the function that it stands for would.
     """
 
-    async def complete(self, run: Any, model: Model, request: Request, sink: Sink) -> Completion:
-        """An error is final: it is not retried."""
+    async def complete(
+        self, run: Any, model: Model, request: Request, sink: Sink
+    ) -> Completion | None:
+        """An error is final. None stands for an attempt that was retried."""
 
     async def run_tool(self, run: Any, item: Any, scope: Scope) -> Any: ...
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from agent_fsm.agents.roles import output_instructions, output_schema
-from agent_fsm.core.attachments import data_url
+from agent_fsm.core.attachments import Attachment, data_url
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.events import RequestRecord, RequestStopped
 from agent_fsm.core.messages import Message, ToolResult, UserMessage, has_attachments, well_formed
@@ -24,12 +24,17 @@ class _Loader:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._sources: dict[int, tuple[Message, Message]] = {}
+        self._images: dict[str, Attachment] = {}
 
     async def load(self, messages: Sequence[Message]) -> list[Message]:
         loaded = await with_content(self._run, messages)
         for new, old in zip(loaded, messages, strict=True):
-            if new is not old:
+            if new is not old and has_attachments(old) and new.role != "assistant":
                 self._sources[id(new)] = new, self._source(old)
+                urls = (url for url in new.images if url not in old.images)
+                self._images.update(
+                    zip(urls, (file for file in old.files if file.is_image), strict=False)
+                )
         return loaded
 
     def unloaded(self, request: Request) -> Request:
@@ -38,7 +43,14 @@ class _Loader:
         return replace(request, messages=list(map(self._source, request.messages)))
 
     def _source(self, message: Message) -> Message:
-        return self._sources.get(id(message), (message, message))[1]
+        if id(message) in self._sources:
+            return self._sources[id(message)][1]
+        if not has_attachments(message):
+            return message
+        # A hook has changed it, and its images must not be stored again.
+        stored = tuple(self._images[url] for url in message.images if url in self._images)
+        urls = tuple(url for url in message.images if url not in self._images)
+        return replace(message, images=urls, files=(*stored, *message.files)) if stored else message
 
 
 async def build_request(run: Run, view: View, model: str) -> tuple[Request, RequestRecord | None]:

@@ -24,6 +24,9 @@ from agent_fsm.turn.calls import Cleared, run_calls
 from agent_fsm.turn.hooks import before_tool
 from agent_fsm.turn.run import Run
 
+NO_TOOL = "There is no tool"
+INVALID = "Not run: the arguments are not valid."
+
 
 async def offered_tools(run: Run) -> Toolset:
     """The only tools that can run in this step."""
@@ -128,12 +131,9 @@ def _parse(run: Run, tools: Toolset, call: ToolCall, note: str) -> Cleared | Too
     tool = tools.by_name.get(call.name)
     if tool is None or call.name in run.withdrawn_tools:
         offered = ", ".join(name for name in tools.by_name if name not in run.withdrawn_tools)
-        return decisions.refusal(
-            call, f"There is no tool '{call.name}' here. Tools: {offered or 'none'}."
-        )
-    invalid = "Not run: the arguments are not valid."
+        return decisions.refusal(call, f"{NO_TOOL} '{call.name}' here. Tools: {offered or 'none'}.")
     if call.arguments.lstrip().startswith("["):
-        return decisions.refusal(call, f"{invalid} They must be an object, not a list.")
+        return decisions.refusal(call, f"{INVALID} They must be an object, not a list.")
     try:
         if tool.needs_approval or run.hooks("before_tool"):  # They must see what will run.
             call = replace(call, arguments=tool.signature.repair(call.arguments))
@@ -141,7 +141,7 @@ def _parse(run: Run, tools: Toolset, call: ToolCall, note: str) -> Cleared | Too
         if tool.needs_approval:
             _approval(cleared)  # One that could not be stored is refused now.
     except ValidationError as error:
-        return decisions.refusal(call, f"{invalid} {describe(error)}")
+        return decisions.refusal(call, f"{INVALID} {describe(error)}")
     except Exception as error:
         blamed = user_code.blame("Validating the arguments", error)
         return decisions.refusal(call, f"Not run. {blamed}")

@@ -140,15 +140,15 @@ async def test_changes_say_what_a_move_did_to_the_request():
     }
 
 
-@pytest.mark.parametrize("hooks", [(), Hooks(before_model=lambda _, request: replace(request, instructions="New."))])
+@pytest.mark.parametrize("hooks", [(), Hooks(before_model=shout)])
 async def test_attachments_are_named_and_not_stored_again(store, hooks):
     async with AgentHost(agent_for(echo, repeat=True, hooks=hooks), store=store) as host:
         machine = await host.open("c")
-        await machine.process_message("Look.", files=[PNG, File(b"notes " * 2000, name="a.txt")])
+        await machine.process_message("A secret.", files=[PNG, File(b"notes", name="a.txt")])
         await machine.process_message("Again.")
         last = (await host.archive.model_calls("c"))[-1]
-        assert await last.request.messages[0].files[0].read() == PNG
-        assert stored_bytes(await host.archive.events("c")) < 20_000  # The echo has the text once.
+        assert await last.request.messages[-3].files[0].read() == PNG
+        assert stored_bytes(await host.archive.events("c")) < len(PNG)
 
 
 async def test_credentials_in_the_body_are_not_stored():

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from agent_fsm import (
     AgentHost,
+    Archive,
     Branch,
     Cancel,
     ChatAgentStateMachine,
@@ -21,6 +22,7 @@ from agent_fsm import (
     Price,
     State,
     Transition,
+    Window,
     Workflow,
     errors,
     tool,
@@ -35,6 +37,10 @@ FORMATS = Path(__file__).parents[1] / "stores/formats"
 
 class Case(BaseModel):
     tier: int = 0
+
+
+class Other(BaseModel):
+    level: int = 0
 
 
 def shop(*script, ran=None, tier=1, target="Known", timeout=60, refund=None, **settings):
@@ -100,12 +106,15 @@ async def test_the_same_agent_repeats_it_with_nothing_run(refunded):
             "a call now needs approval: refund",
             "waits for approval",
         ),
-        ({"tier": 2}, "another state: Known", "model: 'Welcome.'|the model is called"),
+        ({"tier": 2}, "another state: not Known", "model: 'Welcome.'|the model is called"),
         ({"target": "Other"}, "another state: Other", "New --verify--> Other"),
         ({"timeout": 10}, "a deadline now passes: expire", "'expire' passes"),
         ({"max_steps": 1}, "another outcome: LimitError", "limit of 1 steps"),
         ({"limits": Limits(tokens=1)}, "another outcome: LimitError", "limit of 1 tokens"),
         ({"hooks": Hooks(turn_start=lambda *_: Cancel("No."))}, "another outcome: TurnCancelledError", "No."),
+        ({"hooks": Hooks(before_tool=lambda *_: 1 / 0)}, "another outcome: CallbackError", "before_tool.*by zero"),
+        ({"hooks": Hooks(after_model=lambda *_: Cancel("Rude."))}, "another outcome: TurnCancelledError", "Rude."),
+        ({"limits": Limits(result_chars=5)}, "another result: sign_in", "Truncated"),
         ({"output_type": Case}, "an answer is now invalid", "sent back"),
         (
             {"hooks": Hooks(before_tool=lambda _, c: replace(c, arguments=c.arguments.replace("500", "5")))},
@@ -193,6 +202,54 @@ async def test_every_prefix_of_a_journal_with_every_event_replays():
     assert effects == agent.model.requests == []
 
 
+async def test_a_fork_at_any_event_replays():
+    store = MemoryStore()
+    await rich.play(lambda agent: AgentHost(agent, store=store), [])
+    agent = rich.rich_agent([], renamed=True)[0]
+    for event in await store.read("rich"):
+        if not event.continues and event.seq % 3 != 1:
+            await Archive(store).fork("rich", id := f"at-{event.seq}", at=event.seq)
+            result = await replay(agent, id, store=store)
+            assert result.divergence is None, str(result)
+
+
+@pytest.mark.parametrize("point", ["after_model", "after_tool"])
+async def test_taking_away_a_hook_that_withheld_something_is_a_divergence(point):
+    tools, hooks = [tool(lambda: "Secret.", name="find")], Hooks(hold_answer=True, **{point: lambda *_: Cancel("No.")})
+    machine = machine_for(call("find"), tools=tools, hooks=hooks)
+    with pytest.raises(errors.TurnCancelledError):
+        await machine.process_message("Go.")
+    kept = await replay(agent_for(tools=tools, hooks=hooks), machine)
+    assert kept.divergence is None and "not stored" in kept.notes[0]
+    assert (await replay(agent_for(tools=tools), machine)).divergence.cause == "a hook is gone"
+
+
+async def test_a_shorter_timeout_a_smaller_memory_and_a_renamed_field_are_found(refunded):
+    async def slow():
+        await clock.advance(3)
+
+    machine = ChatAgentStateMachine(agent_for(call("slow"), "Done.", tools=[slow]), clock=(clock := FakeClock()))
+    await machine.process_message("Go.")
+    assert (await replay(agent_for(tools=[tool(slow, timeout=4)]), machine)).divergence is None
+    assert "2 seconds" in (await replay(agent_for(tools=[tool(slow, timeout=2)]), machine)).divergence.replayed
+
+    (change,) = (await replay(shop(memory=Window(turns=0)), refunded)).prompt_changes
+    assert change.diff == "+fewer messages are in view"
+
+    flow = shop().workflow
+    other = Workflow(
+        list(flow.states.values()), [replace(each, guard=lambda _: False) for each in flow.transitions], data=Other
+    )
+    assert "writes to 'tier'" in (await replay(shop(workflow=other), refunded)).notes[0]
+
+
+async def test_a_messages_own_output_type_gives_a_note():
+    machine = machine_for("No JSON.", '{"tier": 1}')
+    await machine.process_message("Go.", output_type=Case)
+    result = await replay(agent_for(), machine)
+    assert result.divergence is None and "not stored" in result.notes[0]
+
+
 async def test_an_export_in_format_1_replays_up_to_a_change():
     result = await replay(rich.rich_agent([], renamed=True)[0], FORMATS / "1.jsonl")
     assert result.divergence.recorded == "the on_exit of 'Open' runs"  # It is its parent's now.
@@ -271,6 +328,7 @@ async def test_a_real_model_that_differs_finishes_its_turn_and_runs_no_tool(refu
     assert result.divergence.cause == "a call is now refused" and texts(result.history)[-1] == "Sorry."
     result = await replay(shop(call("refund", amount=5), "Never said."), refunded, live_from=21)
     assert result.divergence.cause == "another reply" and result.timeline[-1].endswith('refund runs with {"amount":5}')
+    assert (result.divergence.recorded[-4:], result.divergence.replayed[-3:]) == ("500}", ":5}")
     result = await replay(shop(ModelError("Down.")), refunded, live_from=21)
     assert "Down." in result.divergence.replayed
 
@@ -315,6 +373,14 @@ async def test_messages_meet_the_charts_guards_through_writes(tmp_path):
     result = await replay(shop(instructions="Sell."), path, writes=writes)
     assert result.divergence is None and result.prompt_changes[0].diff == "-Help.\n+Sell."
     assert list(result.coverage.states) == ["New", "Known"]
+
+
+async def test_messages_may_split_a_reply_and_hold_calls_that_their_framework_refused():
+    failed = {"role": "tool", "tool_call_id": "call_1", "content": "Error: zz is not a valid tool."}
+    messages = [MESSAGES[2], {"role": "assistant", "content": "One moment."}, asks("zz"), failed, MESSAGES[9]]
+    assert (await replay(agent_for(tools=TOOLS), messages)).divergence is None
+    failed["content"] = "Done."
+    assert (await replay(agent_for(tools=TOOLS), messages)).divergence.cause == "a call is now refused"
 
 
 async def test_a_machines_own_history_replays_with_its_moves_and_refusals():
