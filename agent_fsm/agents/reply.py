@@ -1,6 +1,6 @@
 """What a sender gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
@@ -24,7 +24,10 @@ class Reply(Generic[Output]):
 
     status: Status
     text: str = ""
-    """The turn's answer. In a workflow, earlier ones lead it, unless they were structured or answered a prompt."""
+    """The turn's answer. In a workflow, earlier ones lead it, unless they were structured or answered a prompt.
+
+    A structured answer that goes `into` the workflow's data is never part of it.
+    """
     output: Output
     """The last answer as the agent's `output_type`. It is None without one, and unless the status is answered."""
     message_id: str
@@ -69,9 +72,16 @@ def _moved(citation: Citation, offset: int) -> Citation:
 
 
 def reply_to(
-    message_id: str, conversation: Conversation, output_type: OutputType, error: AgentError | None
+    message_id: str,
+    conversation: Conversation,
+    output_type: OutputType,
+    is_data: Callable[[str], bool],
+    error: AgentError | None,
 ) -> Reply[Any]:
-    """The reply to a message that has ended or is paused. `error` is the original, if we saw it."""
+    """The reply to a message that has ended or is paused. `error` is the original, if we saw it.
+
+    `is_data` says whether a state's answers are meant for the workflow's data, and not for a person.
+    """
     outcome = conversation.outcomes.get(message_id)
     if outcome is None:
         return _paused(message_id, conversation)
@@ -83,7 +93,10 @@ def reply_to(
         error.message_id = message_id
         error.turn_usage = outcome.usage
     elif not conversation.ledger.accepted[message_id].role:  # Added words are no answer.
-        text, output, error = _answer(messages, outcome.answers, output_type)
+        answers = outcome.answers
+        # A child reports to its parent, which wants its last answer whatever that is.
+        ends_in_data = bool(answers) and not conversation.parent and is_data(answers[-1].state)
+        text, output, error = _answer(messages, answers, output_type, ends_in_data)
     return Reply(
         status=outcome.status,
         text=text,
@@ -98,12 +111,15 @@ def reply_to(
 
 
 def _answer(
-    messages: Sequence[Message], answers: Sequence[Answer], output_type: OutputType
+    messages: Sequence[Message],
+    answers: Sequence[Answer],
+    output_type: OutputType,
+    ends_in_data: bool,
 ) -> tuple[str, Any, OutputError | None]:
     """An answered turn's text, and its output or why that can't be read."""
     last = next((m.text for m in reversed(messages) if m.role == "assistant" and m.is_answer), "")
     earlier = [each.text for each in answers[:-1] if not (each.prompted or output_type(each.state))]
-    text = "\n\n".join([*earlier, last])
+    text = "\n\n".join(earlier if ends_in_data else [*earlier, last])
     shape = output_type(answers[-1].state if answers else None)
     try:
         return text, shape.parse_answer(last) if last and shape else None, None

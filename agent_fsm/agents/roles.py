@@ -145,6 +145,13 @@ class Roles:
         except ChartError:
             return None
 
+    def answers_with_data(self, stored_name: str | None) -> bool:
+        """Whether a state's answers are forms that it fills in for the workflow's data."""
+        if self.output_type(stored_name) is None:
+            return False
+        state = self.in_state(stored_name).state
+        return bool(state and state.into)
+
     def code(self) -> list[object]:
         """Every tool, action and branch that the agent can run, in any state."""
         roles = [self.own, *self._by_state.values()]

@@ -307,7 +307,7 @@ class Session:
         outcome = self.conversation.outcomes.get(message_id)
         overrides = outcome.overrides if outcome else None
         types = output_types(agent.roles, overrides, sender.live if sender else None)
-        return reply_to(message_id, self.conversation, types, error)
+        return reply_to(message_id, self.conversation, types, agent.roles.answers_with_data, error)
 
     # Following the journal.
 

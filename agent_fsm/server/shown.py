@@ -71,8 +71,8 @@ async def reply_json(access: Access, machine: ChatAgentStateMachine[Any], reply:
 def _users_reply(agent: Agent[Any], conversation: Conversation, reply: Reply[Any]) -> Reply[Any]:
     notes = _working_notes(agent, conversation) - _said_last(agent, conversation, reply.message_id)
     outcome = conversation.outcomes.get(reply.message_id)
-    if outcome and outcome.answers and id((last := outcome.answers[-1]).message) in notes:
-        reply = replace(reply, text=reply.text.removesuffix(last.text).rstrip(), output=None)
+    if outcome and outcome.answers and id(outcome.answers[-1].message) in notes:
+        reply = replace(reply, output=None)
     return replace(reply, messages=_dialogue(reply.messages, agent, notes))
 
 
@@ -82,8 +82,7 @@ def _said_last(agent: Agent[Any], conversation: Conversation, message_id: str | 
     if outcome is None or outcome.error or not outcome.answers:
         return set()
     last = outcome.answers[-1]
-    is_data = agent.roles.output_type(last.state) and any(each.into for each in agent.roles.in_state(last.state).path)
-    return set() if is_data else {id(last.message)}
+    return set() if agent.roles.answers_with_data(last.state) else {id(last.message)}
 
 
 def _working_notes(agent: Agent[Any], conversation: Conversation) -> set[int]:

@@ -63,6 +63,20 @@ async def test_an_answer_is_written_with_its_own_commit_before_guards_are_read()
     assert writes == [(events.ModelResponded, True)] * 4
 
 
+async def test_a_verdict_that_ends_the_turn_is_its_output_and_no_part_of_its_text():
+    states = [State("Say", instructions="Help."), JUDGED.states["Judge"], END]
+    moves = [Transition("said", "Say", "Judge", by="auto"), Transition("judged", "Judge", "End", by="auto")]
+    machine = machine_for("Try tea.", '{"passed": true}', workflow=Workflow(states, moves, data=Data))
+    reply = await machine.process_message("Help.")
+    assert (reply.text, reply.output) == ("Try tea.", Verdict(passed=True))
+
+
+async def test_a_verdict_that_ends_a_childs_turn_is_its_result():
+    judge = agent_for("good", '{"passed": true}', workflow=JUDGED).as_tool("judge", "Judges.")
+    reply = await machine_for(call("judge", task="Go."), "Done.", tools=[judge]).process_message("Judge.")
+    assert reply.tool_results[0].text == '{"passed": true}'
+
+
 async def test_an_answer_that_its_field_refuses_is_a_failure():
     machine = machine_for("Far too long a draft.", workflow=JUDGED)
     with pytest.raises(errors.OutputError, match=r"'Write' can't be written to 'draft'.* at most 10"):
