@@ -16,7 +16,7 @@ ordinary path. The order of the tests in this file is the order of a turn:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic_core import to_json
 
@@ -191,9 +191,13 @@ def stop(conversation: Conversation, error: AgentError) -> End:
 
 
 def failure_move(
-    batch: Batch, workflow: Workflow | None, error: AgentError, parent: str | None = None
+    batch: Batch,
+    workflow: Workflow | None,
+    error: AgentError,
+    parent: str | None = None,
+    by: Literal["failure", "limit"] = "failure",
 ) -> list[ev.Event]:
-    """The events of the current state's failure transition. With none that is legal, raise the error.
+    """The events of the state's failure or limit transition. With none that is legal, raise the error.
 
     If it is a `parent` that failed, the transitions of the states inside it don't apply.
     """
@@ -203,9 +207,7 @@ def failure_move(
     position = Position(workflow, conversation)
     name = position.state.name
     around = workflow.chart.paths.get(parent or name, ())
-    exits = (
-        each for each in position.exits("failure") if workflow.edge(name, each).source in around
-    )
+    exits = (each for each in position.exits(by) if workflow.edge(name, each).source in around)
     transition = next(filter(position.holds, exits), None)
     if transition is None:
         raise error

@@ -13,6 +13,7 @@ from agent_fsm.core.batch import Batch
 from agent_fsm.core.errors import (
     AgentError,
     CallbackError,
+    LimitError,
     ModelError,
     ResumeError,
     TurnCancelledError,
@@ -75,7 +76,11 @@ async def _run_steps(run: Run) -> AgentError | None:
     try:
         await _start(run)
         while run.owns_turn:
-            await _perform(run, await run.commit(partial(_plan, run)))
+            step = await run.commit(partial(_plan, run))
+            try:
+                await _perform(run, step)
+            except LimitError as error:
+                await _leave_at_limit(run, step, error)
     except Interrupted:
         return run.stop_error
     except (FencedError, UnknownConversationError):
@@ -211,6 +216,8 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
             await wait_to_retry(run, step.until)
             retry = lifecycle.fire(AgentState.ERROR, "retry", message_id=run.turn.id)
             await run.begin(lambda _: retry)
+        case steps.End(error=LimitError() as too_many_laps):
+            raise too_many_laps
         case steps.End():
             await _end_early(run, step)
         case steps.Move() | steps.Append() | None:  # `_plan` has committed all that there was.
@@ -218,6 +225,18 @@ async def _perform(run: Run, step: steps.Step | None) -> None:
                 await asyncio.sleep(0)
         case _:
             assert_never(step)
+
+
+async def _leave_at_limit(run: Run, step: steps.Step | None, error: LimitError) -> None:
+    """Take the state's limit transition, or else raise the error to end the turn.
+
+    After the time limit nothing more may run, and an action's timeout is that action's failure.
+    """
+    if run.stop_error or isinstance(step, steps.RunAction | steps.RunTools):
+        raise error
+    await stop_branches(run, str(error))
+    workflow = run.agent.workflow
+    await run.begin(partial(steps.failure_move, workflow=workflow, error=error, by="limit"))
 
 
 async def _admit(run: Run, message: ev.MessageAccepted) -> None:

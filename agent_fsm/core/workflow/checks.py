@@ -142,8 +142,8 @@ def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterato
     ):
         yield "needs a name, the name of a state or a list of them as its source, and one name as its target"
         return
-    if transition.by not in (None, "model", "app", "user", "auto", "failure"):
-        yield f"has by={transition.by!r}. Use 'model', 'app', 'user', 'auto' or 'failure'"
+    if transition.by not in (None, "model", "app", "user", "auto", "failure", "limit"):
+        yield f"has by={transition.by!r}. Use 'model', 'app', 'user', 'auto', 'failure' or 'limit'"
     if "model" in transition.takers and not TOOL_NAME.fullmatch(transition.trigger):
         yield "is offered to the model as a tool, so its name must be 1 to 64 letters, digits, '_' or '-'"
     if transition.guard is not None and (
@@ -274,7 +274,7 @@ def _shadowed(state: State, exits: Sequence[Transition]) -> Iterator[tuple[Trans
                 cause = soonest if soonest and _later(transition, soonest, exits) else None
             elif taker == "user":
                 cause = cause or on_answer
-            causes.append(cause or (at_once if taker not in ("auto", "failure") else None))
+            causes.append(cause or (at_once if taker not in ("auto", "failure", "limit") else None))
             if not transition.guard:
                 ahead.setdefault(key, transition)
         if all(causes) and causes[0]:

@@ -169,7 +169,7 @@ def _branch_notes(state: State) -> list[str]:
 
 def _note(transition: Transition) -> str:
     """Who takes a transition and when, as a diagram says it."""
-    words = {"auto": "auto", "failure": "on failure", "deadline": "when due"}
+    words = {"auto": "auto", "failure": "on failure", "limit": "at a limit", "deadline": "when due"}
     if transition.seconds is not None:
         units = [(86400, "d"), (3600, "h"), (60, "min")]
         size, unit = next(

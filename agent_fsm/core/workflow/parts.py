@@ -136,7 +136,7 @@ class Transition:
     source: str | Sequence[str]
     target: str | History
     _: KW_ONLY
-    by: Literal["model", "app", "user", "auto", "failure"] | None = None
+    by: Literal["model", "app", "user", "auto", "failure", "limit"] | None = None
     """Who takes it. The default is the model or, with `after`, the deadline alone."""
     guard: Callable[[Any], object] | None = None
     """A plain function of the workflow's data. The move is legal only while it holds."""
@@ -167,7 +167,7 @@ class Transition:
 
     @cached_property
     def takers(self) -> tuple[str, ...]:
-        """Which of "model", "app", "user", "auto", "failure" and "deadline" may take it."""
+        """Which of "model", "app", "user", "auto", "failure", "limit" and "deadline" may take it."""
         if self.after is None:
             return (self.by or "model",)
         return ("deadline",) if self.by in (None, "auto") else (str(self.by), "deadline")
