@@ -1,6 +1,6 @@
 """The Model protocol: one request in, one whole reply out, with deltas pushed on the way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -63,6 +63,8 @@ class Request:
     output: Schema | None = None
     """The shape that a final answer must have. The instructions describe it too, and the caller validates it."""
     settings: ModelSettings = ModelSettings()
+    check_budget: Callable[[Usage], Awaitable[None]] | None = field(default=None, compare=False, repr=False)
+    """For a reply that takes several requests: await it between them, with their usage so far, and let it raise."""
 
 
 def given_settings(settings: ModelSettings) -> dict[str, Any]:
@@ -102,7 +104,7 @@ class Completion:
 
 
 def add_usage(cancel: BaseException, usage: Usage) -> None:
-    """Have a cancellation carry what its call had used, as a ModelError does."""
+    """Have a cancellation, or a limit's error, carry what its call had used, as a ModelError does."""
     vars(cancel)["usage"] = vars(cancel).get("usage", NO_USAGE) + usage
 
 

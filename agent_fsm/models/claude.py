@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from zlib import crc32
 
 from agent_fsm.core.attachments import data_url
-from agent_fsm.core.errors import ConfigurationError, ModelError, TruncatedError
+from agent_fsm.core.errors import AgentError, ConfigurationError, ModelError, TruncatedError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, UserMessage, has_attachments
 from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage
 from agent_fsm.models.caching import MARK
@@ -70,14 +70,16 @@ class AnthropicMessages(RemoteModel):
     async def complete(self, request: Request, sink: Sink) -> Completion:
         """The server pauses a long run of its own tools, and carries on when it is sent what it has written."""
         history, used = request.messages, NO_USAGE
-        for _ in range(MAX_PAUSES + 1):
+        for pauses in range(MAX_PAUSES + 1):
             try:
+                if pauses and request.check_budget:
+                    await request.check_budget(used)
                 completion = await super().complete(request, sink)
-            except asyncio.CancelledError as cancel:
-                add_usage(cancel, used)
-                raise
             except ModelError as error:
                 error.usage = used + error.usage
+                raise
+            except (asyncio.CancelledError, AgentError) as stop:
+                add_usage(stop, used)
                 raise
             used += completion.usage
             if "paused" not in (completion.message.echo or ()):

@@ -109,7 +109,8 @@ class RecordedAnswers:
             raise event.error.to_error()
         message, ending = event.message, self._script.ending(entry)
         if message.interrupted and ending:
-            is_cut = run.stop_error or self._script.is_cancelled_before(entry)
+            is_stopped = run.stop_error or isinstance(ending, LimitError)
+            is_cut = is_stopped or self._script.is_cancelled_before(entry)
             if is_cut or not (message.text or message.tool_calls):  # No hook can judge it.
                 run.record(replace(event, request=None))
                 raise ending

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agent_fsm.core.bills import in_dollars
 from agent_fsm.core.errors import ConfigurationError, LimitError
-from agent_fsm.core.usage import Usage
+from agent_fsm.core.usage import NO_USAGE, Usage
 from agent_fsm.turn.family import Account
 from agent_fsm.turn.run import Run
 
@@ -18,12 +18,15 @@ def check_budgets(run: Run) -> None:
     check_spending(run)
 
 
-def check_spending(run: Run) -> None:
-    """Raise if the tokens or the money are spent. A cost that has yet to be looked up is left to `check_costs`."""
+def check_spending(run: Run, under_way: Usage = NO_USAGE) -> None:
+    """Raise if the tokens or the money are spent. A cost that has yet to be looked up is left to `check_costs`.
+
+    `under_way` is what a model call that has not ended has used so far.
+    """
     for account in run.account.lineage():
         limits = account.limits
         if limits.bounds_tokens:
-            unreported = account.unreported_tokens
+            unreported = account.unreported_tokens + (under_way.total_tokens or 0)
             for used, limit, unit in (
                 (account.turn.spent.tokens, limits.tokens, "tokens"),
                 (
@@ -34,14 +37,14 @@ def check_spending(run: Run) -> None:
             ):
                 if limit is not None and used + unreported >= limit:
                     raise LimitError(f"The turn reached its limit of {limit} {unit}.")
-    for name, dollars, usage, account in _cost_limits(run):
+    for name, dollars, usage, account in _cost_limits(run, under_way):
         if not usage.needs_price_list:
             _check_cost(name, dollars, usage.cost, account)
 
 
-async def check_costs(run: Run) -> None:
+async def check_costs(run: Run, under_way: Usage = NO_USAGE) -> None:
     """Raise if a cost limit has been reached, or can't be kept."""
-    for name, limit, usage, account in _cost_limits(run):
+    for name, limit, usage, account in _cost_limits(run, under_way):
         _check_cost(name, limit, await cost_of(usage), account)
 
 
@@ -73,7 +76,7 @@ def _check_cost(name: str, limit: float, cost: float | None, account: Account) -
         )
 
 
-def _cost_limits(run: Run) -> Iterator[tuple[str, float, Usage, Account]]:
+def _cost_limits(run: Run, under_way: Usage) -> Iterator[tuple[str, float, Usage, Account]]:
     for account in run.account.lineage():
         limits = account.limits
         if limits.bounds_cost:
@@ -82,4 +85,4 @@ def _cost_limits(run: Run) -> Iterator[tuple[str, float, Usage, Account]]:
                 ("conversation_cost", limits.conversation_cost, account.conversation.usage),
             ):
                 if limit is not None:
-                    yield name, limit, usage, account
+                    yield name, limit, usage + under_way, account

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from agent_fsm.agents.agent import Agent, Subagent
@@ -16,7 +17,7 @@ from agent_fsm.core.view import estimate_tokens
 from agent_fsm.core.workflow.parts import Branch
 from agent_fsm.models.base import Completion, Model, Request, Sink
 from agent_fsm.turn import tracing
-from agent_fsm.turn.budgets import bounds_cost, check_costs
+from agent_fsm.turn.budgets import bounds_cost, bounds_tokens, check_costs, check_spending
 from agent_fsm.turn.run import Run
 
 _found: set[ListPrice] = set()
@@ -29,6 +30,8 @@ async def metered_call(run: Run, model: Model, request: Request, sink: Sink) -> 
     if is_limited:
         await _require_prices(run, model)
         await check_costs(run)
+    if is_limited or bounds_tokens(run):
+        request = replace(request, check_budget=partial(_check_under_way, run, model))
     try:
         completion = await tracing.tracer.model(run, model, request, model.complete(request, sink))
     except ModelError as error:
@@ -43,6 +46,15 @@ async def metered_call(run: Run, model: Model, request: Request, sink: Sink) -> 
         cost = usage.cost  # The list was loaded before the call.
         usage = usage.with_bill(UNKNOWN if cost is None else cost)
     return Completion(completion.message, usage, completion.model, completion.id)
+
+
+async def _check_under_way(run: Run, model: Model, usage: Usage) -> None:
+    """Raise if what a call has used so far leaves nothing for another of its requests."""
+    bill = _bill(run, model, usage, None)
+    usage = usage if bill is None else usage.with_bill(bill)
+    require_cost(run, model, usage)
+    check_spending(run, usage)
+    await check_costs(run, usage)
 
 
 def unfinished_usage(

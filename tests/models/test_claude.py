@@ -11,8 +11,10 @@ from agent_fsm import (
     AnthropicMessages,
     AssistantMessage,
     ChatAgentStateMachine,
+    Limits,
     ModelSettings,
     OpenAIChat,
+    Price,
     ToolCall,
     ToolResult,
     Usage,
@@ -22,7 +24,7 @@ from agent_fsm import (
 from agent_fsm.models.base import Request, Schema
 from agent_fsm.models.claude import MAX_PAUSES
 from agent_fsm.models.providers import resolve_model
-from agent_fsm.testing import FakeClock
+from agent_fsm.testing import FakeClock, replay
 from tests.models.asking import HELLO, TOOLS, ask, served
 from tests.models.strict_claude import check, unmarked
 from tests.models.test_media import STEP
@@ -306,6 +308,17 @@ async def test_pauses_are_bounded_and_a_failure_counts_them_all():
     assert (type(error), error.usage.input_tokens) == (errors.TruncatedError, 10 * (MAX_PAUSES + 1))
     error = await served(paused, plain(529, "Overloaded"), kind=AnthropicMessages)
     assert (type(error), error.usage, error.partial_text) == (errors.TransientModelError, Usage(10, 5), "Wait.")
+
+
+@pytest.mark.parametrize("limits", [Limits(cost=25), Limits(tokens=25)])
+async def test_a_limit_is_checked_at_each_pause(server, limits):
+    server.replies = [claude("Wait.", SEARCH, stop="pause_turn")]
+    agent = Agent(AnthropicMessages(NEW, base_url=server.url), limits=limits, prices={NEW: Price(1e6, 1e6)})
+    machine = ChatAgentStateMachine(agent)
+    with pytest.raises(errors.LimitError):
+        await machine.process_message("Go")
+    assert (len(server.requests), machine.usage.total_tokens, machine.usage.cost) == (2, 30, 30)
+    assert (await replay(agent, machine)).divergence is None
 
 
 async def test_a_cancel_keeps_what_the_paused_requests_used(server):
