@@ -302,6 +302,7 @@ class Conversation(ConversationState):
     def _deadline_set(self, event: ev.DeadlineSet) -> None:
         assert self.visit, "the workflow has not started"
         self.visit.schedule = event
+        self.visit.suspended = ()
 
     def _action_started(self, event: ev.ActionStarted) -> None:
         assert self.visit, "the workflow has not started"

@@ -38,7 +38,7 @@ from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.progress import Progress, may_start
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.visit import Dialogue, PendingAction, Visit
-from agent_fsm.core.workflow import deadlines
+from agent_fsm.core.workflow import deadlines, schedule
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import State, Transition, is_idempotent
 from agent_fsm.core.workflow.position import Position, parse_payload
@@ -224,6 +224,8 @@ def _workflow_step(position: Position, turn: Turn, now: float) -> Step | None:
     visit = conversation.visit
     if visit is None:
         return Append(position.start(now, turn.id))
+    if visit.suspended:
+        return Append(schedule.announce(visit.suspended, turn.id))
     if visit.state != state.name or visit.parents != position.workflow.parents[state.name]:
         return Append(position.rename(visit, now, turn.id))
     if queued := deadlines.queue_if_passed(conversation, position.workflow, now):

@@ -87,6 +87,8 @@ class Visit:
     deadline: ev.DeadlineSet | None = None
     """The same, while it needs a timer. Once it has passed, it is a request in the queue instead."""
     fan_out: FanOut | None = None
+    suspended: tuple[ev.Deadline, ...] = ()
+    """In a copy that is not resumed, the parents' deadlines, until its first turn sets them again."""
 
     @staticmethod
     def first(start: ev.WorkflowStarted) -> "Visit":
@@ -124,6 +126,7 @@ class Visit:
             self.schedule,
             self.deadline,
             self.fan_out,
+            self.suspended,
         )
 
     @property
@@ -208,7 +211,12 @@ class Visit:
         self.pending = _listed(actions)
 
     def abandon(self) -> None:
-        """A copy that is not resumed owes no entry or exit, and has no deadline."""
+        """A copy that is not resumed owes no entry or exit, and no deadline wakes it.
+
+        A parent's deadline, such as a session's timeout, still binds a copy that is used.
+        """
+        if self.schedule:
+            self.suspended = tuple(each for each in self.schedule.schedule or () if each.parent)
         self.pending = {key: action for key, action in self.pending.items() if key == "run"}
         self.schedule = None
 

@@ -331,3 +331,19 @@ async def test_the_fault_sweep_passes_on_a_nested_chart():
 
     steps = ["Buy", "Yes", "Hours?", timedelta(seconds=100)]
     assert await fault_sweep(make_agent, steps, {"Hours?": [call("aside"), "Nine."]}, invariant) > 50
+
+
+@pytest.mark.parametrize(("seconds", "state"), [(59, "Inside"), (61, "Out")])
+async def test_a_parents_deadline_does_not_wake_a_fork_and_binds_it_once_it_is_used(seconds, state):
+    states = [State("Session", states=[State("Inside")]), State("Out", run=lambda _: "Signed out.", final=True)]
+    workflow, clock = Workflow(states, [Transition("expire", "Session", "Out", after=60)]), FakeClock()
+    async with AgentHost(agent_for("Hi.", repeat=True, workflow=workflow), clock=clock) as host:
+        await (await host.open("c")).process_message("Hello.")
+        await host.archive.fork("c", "copy")
+        await clock.advance(seconds)
+        copy = await host.open("copy")
+        assert copy.workflow_state == "Inside"
+        assert (await copy.process_message("Still there?")).workflow_state == state
+        await clock.advance(2)
+        await copy.wait_until_idle()
+        assert copy.workflow_state == "Out"
