@@ -3,10 +3,11 @@
 import asyncio
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeAlias
 
-from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.agent import Agent, Subagent
 from agent_fsm.cli.loading import load_agent, named_store, open_archive
 from agent_fsm.cli.terminal import Screen, one_line
 from agent_fsm.core.conversation import Conversation
@@ -14,9 +15,9 @@ from agent_fsm.core.errors import ConflictError, InputError
 from agent_fsm.core.units import count
 from agent_fsm.core.workflow.checks import suggestion
 from agent_fsm.core.workflow.data import read
-from agent_fsm.core.workflow.definition import Workflow
-from agent_fsm.runtime.archive import Archive
+from agent_fsm.runtime.archive import Archive, unfinished_children
 from agent_fsm.stores.base import ConversationInfo
+from agent_fsm.turn.branches import has_changed
 
 _PASSED, _WARNED, _FAILED = ("  ✓ ", "green"), ("  ! ", "yellow"), ("  ✗ ", "red")
 _ALWAYS_PROVED = (
@@ -25,6 +26,8 @@ _ALWAYS_PROVED = (
     "Every state is final or has a way out.",
     "No transition is shadowed by another.",
 )
+_Children: TypeAlias = dict[str, dict[str, ConversationInfo]]
+"""By their parent's id, and then by their own."""
 
 
 def check(target: str, location: str | None, *, migrate: bool) -> bool:
@@ -57,9 +60,13 @@ class _Finding(Enum):
 async def _check_store(agent: Agent[Any], location: str, screen: Screen, *, migrate: bool) -> bool:
     found: Counter[_Finding] = Counter()
     async with open_archive(location, "write" if migrate else "read") as archive:
+        children: _Children = {}
         async for info in archive.scan():
-            if info.parent is None:  # A child belongs to an agent that was called as a tool.
-                found[await _check_one(agent, archive, info, screen, migrate=migrate)] += 1
+            if info.parent is not None:
+                children.setdefault(info.parent, {})[info.id] = info
+        async for info in archive.scan():
+            if info.parent is None:  # A child is checked with its parent, which knows its agent.
+                found[await _check_one(agent, archive, info, children, screen, migrate=migrate)] += 1
     has_passed = not (found[_Finding.LOST] or found[_Finding.RACED])
     if found[_Finding.FITS] or not found.total():
         screen.say(f"{count(found[_Finding.FITS], 'stored conversation')} needed no change.", lead=_PASSED)
@@ -67,26 +74,24 @@ async def _check_store(agent: Agent[Any], location: str, screen: Screen, *, migr
         others = count(found[_Finding.FOREIGN], "conversation")
         screen.say(f"Passed over {others} of other agents. After a rename, set former_names.", lead=_WARNED)
     if found[_Finding.LOST]:
-        advice = "Restore the state or map it with Workflow(renamed=...), and have the data model read the old data."
+        advice = (
+            "Restore the state or its branches, or map it with Workflow(renamed=...), "
+            "and have the data model read the old data."
+        )
         screen.say(f"{count(found[_Finding.LOST], 'conversation')} can't go on. {advice}")
     return has_passed
 
 
 async def _check_one(
-    agent: Agent[Any], archive: Archive, info: ConversationInfo, screen: Screen, *, migrate: bool
+    agent: Agent[Any], archive: Archive, info: ConversationInfo, children: _Children, screen: Screen, *, migrate: bool
 ) -> _Finding:
     if info.agent not in (None, *agent.names):
         return _Finding.FOREIGN
     workflow, old = agent.workflow, info.workflow_state
     where = f"{info.id!r} is in {old!r}"
     state = workflow.state(old) if workflow and old and workflow.find(old) else None
-    misfit = await _misfit(workflow, archive, info) if workflow else None
-    if misfit:
-        screen.say(one_line(f"{where}. {misfit}"), lead=_FAILED)
-        return _Finding.LOST
-    if old and state is None:
-        hint = suggestion(old, workflow.states if workflow else ())
-        screen.say(f"{where}, which no longer exists.{hint}", lead=_FAILED)
+    if fault := await _fault(agent, archive, info, children):
+        screen.say(one_line(fault), lead=_FAILED)
         return _Finding.LOST
 
     new_state = state.name if state and state.name != old else None
@@ -113,12 +118,40 @@ async def _check_one(
     return _Finding.MIGRATED
 
 
-async def _misfit(workflow: Workflow, archive: Archive, info: ConversationInfo) -> str | None:
-    """Why the data model can't read the data of a conversation that has yet to end."""
-    if workflow.data and info.workflow_state not in (None, *workflow.endings):
-        data = Conversation.replay(await archive.events(info.id)).data
-        try:
-            read(workflow.data, data)
-        except InputError as error:
-            return str(error)
+async def _fault(agent: Agent[Any], archive: Archive, info: ConversationInfo, children: _Children) -> str | None:
+    """Why a conversation can't go on, or a child that it still waits for."""
+    workflow, old = agent.workflow, info.workflow_state
+    where = f"{info.id!r} is in {old!r}"
+    if old and not (workflow and workflow.find(old)):
+        return f"{where}, which no longer exists.{suggestion(old, workflow.states if workflow else ())}"
+    data_model = workflow.data if workflow and old not in (None, *workflow.endings) else None
+    if not (data_model or info.id in children):
+        return None
+    conversation = Conversation.replay(await archive.events(info.id))
+    try:
+        if data_model:
+            read(data_model, conversation.data)
+    except InputError as error:
+        return f"{where}. {error}"
+    fan_out = conversation.visit.fan_out if conversation.visit else None
+    if workflow and old and fan_out and has_changed(workflow.state(old), fan_out.start):
+        return f"{where}, whose branches have changed since they were started."
+    for key, worker in _workers(agent, conversation):
+        child = children.get(info.id, {}).get(f"{info.id}/{key}")
+        if child and (fault := await _fault(worker, archive, child, children)):
+            return fault
     return None
+
+
+def _workers(agent: Agent[Any], conversation: Conversation) -> Iterator[tuple[str, Agent[Any]]]:
+    """The key of each unfinished child, and the agent that would go on with it."""
+    role, unfinished = agent.roles.in_state(conversation.workflow_state), unfinished_children(conversation, resume=True)
+    fan_out = conversation.visit.fan_out if conversation.visit else None
+    if fan_out and role.state:
+        for index, task in enumerate(fan_out.start.tasks):
+            if fan_out.key(index) in unfinished:
+                yield fan_out.key(index), role.state.branches[task.branch].agent
+    for key, call in conversation.turn.calls.items() if conversation.turn else ():
+        tool = role.tools.by_name.get(call.call.name)
+        if key in unfinished and tool and isinstance(tool.function, Subagent):
+            yield key, tool.function.agent

@@ -143,7 +143,7 @@ class Archive:
         while end < len(events) and events[end].continues:
             end += 1
         family = {id: events[:end]}
-        for key in _unfinished_children(Conversation.replay(family[id]), resume):
+        for key in unfinished_children(Conversation.replay(family[id]), resume):
             # It goes on from where it has got to, and repeats nothing.
             child = f"{id}/{key}"
             if await self._store.read(child, limit=1):
@@ -257,7 +257,7 @@ class Archive:
             await self._store.append(name, journal)
 
 
-def _unfinished_children(conversation: Conversation, resume: bool) -> set[str]:
+def unfinished_children(conversation: Conversation, resume: bool) -> set[str]:
     """The keys of the children that a copy may go on with. Branches outlast their turn, and calls don't."""
     turn, visit = conversation.turn, conversation.visit
     keys = set(visit.fan_out.unanswered_keys() if visit and visit.fan_out else ())

@@ -195,7 +195,7 @@ def _withdraw_expired(batch: Batch) -> list[ev.Event]:
     return decisions.withdraw_expired(turn, batch.now) if turn else []
 
 
-def _has_changed(state: State, start: ev.BranchesStarted) -> bool:
+def has_changed(state: State, start: ev.BranchesStarted) -> bool:
     """Whether a deploy has changed the state's branches since they were given their tasks."""
     if len(state.branches) != len(start.branches):
         return True
@@ -206,7 +206,7 @@ def _has_changed(state: State, start: ev.BranchesStarted) -> bool:
 async def _refuse_if_changed(run: Run, state: State) -> None:
     """It is no failure of the state's work, so the conversation stays for the code to be put right."""
     fan_out = run.conversation.visit.fan_out if run.conversation.visit else None
-    if fan_out and _has_changed(state, fan_out.start) and not run.turn.overrides.redo:
+    if fan_out and has_changed(state, fan_out.start) and not run.turn.overrides.redo:
         raise ResumeError(
             f"The branches of state '{state.name}' have changed since they were started. "
             "Restore them or, to run all of them anew, call start(redo=True)."
@@ -219,7 +219,7 @@ async def _fan_out(run: Run, state: State) -> FanOut:
     assert visit, "branches run only in a workflow"
     earlier = visit.fan_out
     if earlier and not (
-        _has_changed(state, earlier.start) or _has_new_question(run, state, earlier.start)
+        has_changed(state, earlier.start) or _has_new_question(run, state, earlier.start)
     ):
         return earlier
     await stop_branches(run, "The state's branches have changed.")

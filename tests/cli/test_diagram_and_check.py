@@ -99,3 +99,35 @@ new = old.replace(name="new", former_names=["old"])
     assert "'ada' has the former name 'old'" in shell.run("check", "named:new", "--store", "s.db").stdout
     assert "Gave 'ada' to the agent 'new'" in shell.run("check", "named:new", "--store", "s.db", "--migrate").stdout
     assert "belongs to the agent 'new'" in shell.run("conversations", "show", "ada", "--store", "s.db").stdout
+
+
+FAMILY = """
+from agent_fsm import Agent, Branch, State, Transition, Workflow, tool
+from agent_fsm.testing import ScriptedModel, call
+
+pay = tool(lambda: "Paid.", name="pay", needs_approval=ASKS)
+end = State("End", final=True)
+paying = Workflow([State("NAME", tools=[pay]), end], [Transition("end", "NAME", "End")])
+clerk = Agent(ScriptedModel([call("pay"), "Paid."]), workflow=paying)
+caller = Agent(ScriptedModel([call("clerk", task="Pay."), "Done."]), tools=[clerk.as_tool("clerk", "Pays.")])
+
+
+def fan(*agents):
+    states = [State("Work", branches=[Branch(each) for each in agents]), end]
+    return Agent(ScriptedModel(["OK."]), workflow=Workflow(states, [Transition("done", "Work", "End", by="auto")]))
+
+
+outer, wider = fan(caller), fan(caller, clerk)
+"""
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_check_follows_the_children_that_a_conversation_still_waits_for(shell, waits):
+    for module, state in [("old", "Paying"), ("new", "Settling")]:
+        (shell.folder / f"{module}.py").write_text(FAMILY.replace("NAME", state).replace("ASKS", str(waits)))
+    shell.run("chat", "old:outer", "--store", "s.db", "--conversation", "ada", input="Pay.\n", status=int(waits))
+    assert "1 stored conversation needed no change" in shell.run("check", "old:outer", "--store", "s.db").stdout
+    shown = shell.run("check", "new:outer", "--store", "s.db", status=int(waits)).stdout
+    assert ("is in 'Paying', which no longer exists" in shown) is waits
+    shown = shell.run("check", "old:wider", "--store", "s.db", status=int(waits)).stdout
+    assert ("whose branches have changed" in shown) is waits
