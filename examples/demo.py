@@ -6,6 +6,7 @@ python examples/demo.py [--model openai:gpt-5-mini]
 import argparse
 import asyncio
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -76,7 +77,7 @@ async def demo(model: str) -> bool:
         tools, moves = f"{calls} tool call{'' if calls == 1 else 's'}", len(machine.state_history)
         show(f"\n{answered} of {len(MESSAGES)} answered, with {tools} and {moves} state changes.")
         show(f"The chart, with the path that this run took: {save_diagram(machine)}")
-    show(f"To talk to the model yourself: agent-fsm chat --model {model}")
+    show(f"To talk to the model yourself: {chat_command(model)}")
     return answered == len(MESSAGES)
 
 
@@ -91,6 +92,11 @@ def introduce(model: str) -> None:
     for state, meaning in STATES.items():
         show(f"  {state:<17}{meaning}")
     show()
+
+
+def chat_command(model: str) -> str:
+    """It names this interpreter, as `make demo` installs into an environment that is not on the PATH."""
+    return shlex.join([sys.executable, "-m", "agent_fsm.cli", "chat", "--model", model])
 
 
 def save_diagram(machine: ChatAgentStateMachine) -> Path:

@@ -1,3 +1,6 @@
+import shlex
+import subprocess
+
 import pytest
 
 from tests.cli.shell import DEFUSED, HOSTILE, Shell, example
@@ -28,6 +31,14 @@ def test_it_shows_what_the_model_did_and_draws_the_path(shell):
     assert "3 of 3 answered, with 1 tool call" in shown
     assert server.requests[0].json["model"] == "named"
     assert "next_message \N{MULTIPLICATION SIGN}2" in (shell.folder / "out/demo.svg").read_text("utf-8")
+
+
+def test_its_last_line_is_a_command_that_works_with_nothing_on_the_path(shell):
+    with shell.use(WireServer(answer("Hello."))):
+        command = shell.run("--model", "openai:named").stdout.splitlines()[-1].partition(": ")[2]
+        env = shell.env | {"PATH": ""}
+        done = subprocess.run(shlex.split(command), input="Hi\n", env=env, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "Hello.\n", done.stderr
 
 
 def test_a_refused_key_is_said_once(shell):
