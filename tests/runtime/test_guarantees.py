@@ -523,7 +523,7 @@ def check_deliveries(journal, heard, listeners):
         for e in journal[0 if len(listeners) == 2 else start :]
         if isinstance(e, events.TurnEnded)
         and conversation.outcomes[e.message_id].turn in (None, e.message_id)
-        and (e.error or reply_to(e.message_id, conversation, lambda _: None, None).text)
+        and (e.error or reply_to(e.message_id, conversation, lambda _: None, lambda _: False, None).text)
     ]
     expected = [("c", e.message_id, e.status) for e in ended]
     once = [call for call, _ in groupby(heard) if call[2] != "paused"]
