@@ -20,7 +20,8 @@ test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
 
 diagrams: $(VENV)/.dev
-	$(BIN)/python diagrams/generate.py
+	$(BIN)/python -m diagrams.generate
+	$(BIN)/python docs/signatures.py
 	$(BIN)/python benchmarks/chart.py
 
 drill: $(VENV)/.dev

@@ -1,9 +1,12 @@
-"""Draws the files in this folder: `python diagrams/generate.py`. To add a diagram, add a row to DIAGRAMS."""
+"""Draws the files in this folder: `python -m diagrams.generate`. To add a diagram, add a row to DIAGRAMS.
+
+Those in `manual/` are drawn from the code on PAGES, wherever a block is followed by a picture from there.
+"""
 
 import asyncio
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,11 +14,14 @@ from agent_fsm import Agent, ChatAgentStateMachine, ModelError, TransientModelEr
 from agent_fsm.core.lifecycle import LIFECYCLE
 from agent_fsm.diagram import Diagram
 from agent_fsm.testing import FakeClock, ScriptedModel, call
+from diagrams import pages
 
 FOLDER = Path(__file__).parent
 TEXT_FORMATS = (".mmd", ".dot")
 """These are the same on every machine. The pictures depend on its fonts and its Graphviz."""
 PICTURE_FORMATS = (".svg", ".png")
+PAGES = (FOLDER.parent / "README.md", FOLDER.parent / "docs/patterns.md")
+PAGE_FORMATS = (".dot", ".svg")
 
 
 async def eventful_run() -> Diagram:
@@ -61,6 +67,13 @@ DIAGRAMS: dict[str, Callable[[], Diagram]] = {
 
 def generate(folder: Path, formats: tuple[str, ...]) -> list[Path]:
     diagrams = {name: make() for name, make in DIAGRAMS.items()}
+    saved = _save(diagrams, folder, formats)
+    for page in PAGES:
+        saved += _save(pages.diagrams(page), folder, [suffix for suffix in formats if suffix in PAGE_FORMATS])
+    return saved
+
+
+def _save(diagrams: dict[str, Diagram], folder: Path, formats: Sequence[str]) -> list[Path]:
     return [diagram.save(folder / f"{name}{suffix}") for name, diagram in diagrams.items() for suffix in formats]
 
 

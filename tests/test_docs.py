@@ -1,8 +1,5 @@
 """The code in the docs runs: a page's blocks in order, in one namespace, against a loopback model server."""
 
-import ast
-import asyncio
-import inspect
 import re
 import subprocess
 import sys
@@ -12,20 +9,15 @@ import pytest
 
 import agent_fsm
 from benchmarks import chart
+from diagrams import pages
+from docs import signatures
 from tests.wire_server import WireServer, answer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    """Each block, padded so that a traceback gives its line in the page."""
-    text = page.read_text(encoding="utf-8")
-    found = re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in found]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if pages.blocks(page)], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     with WireServer(answer("Hello", " there.")) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
@@ -59,6 +51,21 @@ def test_the_performance_chart_is_current():
     assert chart.PICTURE.read_text("utf-8") == chart.draw(), "Run `make diagrams`."
 
 
+def test_the_page_of_signatures_is_current_and_has_every_public_name():
+    page = signatures.PAGE.read_text("utf-8")
+    assert page == signatures.write(), "Run `make diagrams`."
+    in_the_reference = {"errors", "events", *vars(agent_fsm.errors), *vars(agent_fsm.events)}
+    assert {*agent_fsm.__all__} <= {*re.findall(r"^### (\w+)", page, re.MULTILINE)} | in_the_reference
+
+
+@pytest.mark.parametrize(
+    ("word", "page"),
+    [("FastAPI", "web-apps"), ("fan-out", "branches"), ("caching", "models"), ("regenerate", "editing")],
+)
+def test_a_word_that_people_search_for_is_in_a_heading_of_its_page(word, page):
+    assert re.search(rf"^#+ .*{word}", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.MULTILINE | re.IGNORECASE)
+
+
 def test_events_and_errors_are_modules_whichever_is_imported_first():
     for first in ("from agent_fsm.events import TurnEnded", "import agent_fsm.errors", "from agent_fsm import *"):
         code = f"{first}; import agent_fsm as a; assert (a.errors.ToolError, a.events.Event) == (a.ToolError, a.Event)"
@@ -71,8 +78,5 @@ def test_every_public_name_has_a_docstring():
 
 
 if __name__ == "__main__":
-    with asyncio.Runner() as runner:
-        for block in blocks(Path(sys.argv[1])):
-            code = compile(block, sys.argv[1], "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            if inspect.iscoroutine(awaitable := eval(code, globals())):
-                runner.run(awaitable)
+    for _ in pages.run(Path(sys.argv[1]), globals()):
+        pass

@@ -7,7 +7,7 @@ from agent_fsm.core.errors import ConfigurationError
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """Budgets, where None is no limit. A turn that has used one up fails with a LimitError."""
+    """Budgets, where None is no limit. Using one up is a LimitError, or a `by="limit"` move."""
 
     tokens: int | None = None
     """Input and output tokens in one turn. No model call starts once they are spent."""
