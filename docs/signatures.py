@@ -42,7 +42,8 @@ INTRODUCTION = """\
 # Signatures
 
 The public classes and functions, with their defaults. `make diagrams` writes this page from the code. A class that
-lists fields takes them as arguments, by keyword after `_: KW_ONLY`. Events and errors are in the [reference](reference.md).
+lists fields takes them as arguments, by keyword after `_: KW_ONLY`. Events and errors are in the
+[reference](reference.md).
 
 <!-- fmt:off -->
 """

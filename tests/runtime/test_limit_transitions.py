@@ -5,7 +5,7 @@ import pytest
 from agent_fsm import Branch, ChatAgentStateMachine, LimitError, Limits, State, Transition, Workflow, events
 from agent_fsm.testing import FakeClock, call, fault_sweep, replay
 from tests.runtime.test_children import costing, noop, spender
-from tests.support import Gate, agent_for, journal
+from tests.support import Gate, agent_for, journal, triggers
 
 SORRY = State("Sorry", run=lambda context: context.error.message, final=True)
 GIVE_UP = Transition("give_up", "Work", "Sorry", by="limit")
@@ -65,4 +65,6 @@ async def test_it_survives_a_fault_at_any_point():
     def make_agent(model):
         return agent_for(workflow=Workflow([WORK, SORRY], [GIVE_UP]), max_steps=2).replace(model=model)
 
-    await fault_sweep(make_agent, ["Go."], lambda request: call("noop"), lambda machine: True)
+    await fault_sweep(
+        make_agent, ["Go."], lambda request: call("noop"), lambda machine: len(triggers(machine, "workflow")) <= 1
+    )
