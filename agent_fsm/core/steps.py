@@ -16,7 +16,7 @@ ordinary path. The order of the tests in this file is the order of a turn:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic_core import to_json
 
@@ -38,7 +38,7 @@ from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.progress import Progress, may_start
 from agent_fsm.core.turn import Turn
 from agent_fsm.core.visit import Dialogue, PendingAction, Visit
-from agent_fsm.core.workflow import deadlines
+from agent_fsm.core.workflow import deadlines, schedule
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import State, Transition, is_idempotent
 from agent_fsm.core.workflow.position import Position, parse_payload
@@ -191,9 +191,13 @@ def stop(conversation: Conversation, error: AgentError) -> End:
 
 
 def failure_move(
-    batch: Batch, workflow: Workflow | None, error: AgentError, parent: str | None = None
+    batch: Batch,
+    workflow: Workflow | None,
+    error: AgentError,
+    parent: str | None = None,
+    by: Literal["failure", "limit"] = "failure",
 ) -> list[ev.Event]:
-    """The events of the current state's failure transition. With none that is legal, raise the error.
+    """The events of the state's failure or limit transition. With none that is legal, raise the error.
 
     If it is a `parent` that failed, the transitions of the states inside it don't apply.
     """
@@ -203,9 +207,7 @@ def failure_move(
     position = Position(workflow, conversation)
     name = position.state.name
     around = workflow.chart.paths.get(parent or name, ())
-    exits = (
-        each for each in position.exits("failure") if workflow.edge(name, each).source in around
-    )
+    exits = (each for each in position.exits(by) if workflow.edge(name, each).source in around)
     transition = next(filter(position.holds, exits), None)
     if transition is None:
         raise error
@@ -222,6 +224,8 @@ def _workflow_step(position: Position, turn: Turn, now: float) -> Step | None:
     visit = conversation.visit
     if visit is None:
         return Append(position.start(now, turn.id))
+    if visit.suspended:
+        return Append(schedule.announce(visit.suspended, turn.id))
     if visit.state != state.name or visit.parents != position.workflow.parents[state.name]:
         return Append(position.rename(visit, now, turn.id))
     if queued := deadlines.queue_if_passed(conversation, position.workflow, now):

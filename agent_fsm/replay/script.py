@@ -169,11 +169,12 @@ class Script:
                 inputs.append(entry)
                 continue
             for each in inputs:
-                message = each.event
-                if isinstance(message, ev.MessageAccepted) and entry.mark:
-                    is_move = message.move and entry.mark.kind is Kind.MOVE
-                    if is_move or message.message_id == entry.event.message_id:
+                event, is_its_own = each.event, each.event.message_id == entry.event.message_id
+                if isinstance(event, ev.MessageAccepted) and entry.mark:
+                    if is_its_own or (event.move and entry.mark.kind is Kind.MOVE):
                         return each
+                elif type(event) is ev.CancelRequested and type(entry.event) is ev.TurnEnded:
+                    return each
             break
         return None
 

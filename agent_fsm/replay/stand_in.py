@@ -116,8 +116,7 @@ class RecordedAnswers:
             raise event.error.to_error()
         message, ending = event.message, self._script.ending(entry)
         if message.interrupted and ending:
-            is_cut = run.stop_error or self._script.is_cancelled_before(entry)
-            if is_cut or not (message.text or message.tool_calls):
+            if self._was_stopped(run, entry, ending) or not (message.text or message.tool_calls):
                 self._end_as_recorded(run, entry, ending, "after_model")
         elif message.interrupted and not self._script.goes_on_after(entry):
             self._judge.stop()
@@ -125,14 +124,14 @@ class RecordedAnswers:
         await check_costs(run)
         return Completion(replace(message, interrupted=False, withheld=None), event.usage)
 
+    def _was_stopped(self, run: Run, entry: Entry, ending: AgentError) -> bool:
+        """Whether a cancel or a limit, and no hook, is what cut an entry short."""
+        is_limit = isinstance(ending, LimitError)
+        return bool(run.stop_error) or is_limit or self._script.is_cancelled_before(entry)
+
     def _end_as_recorded(self, run: Run, entry: Entry, ending: AgentError, hook: str) -> NoReturn:
         """A reply or a result was cut off, or is withheld. No hook can judge what the recording lacks."""
-        event = entry.event
-        is_stopped = (
-            run.stop_error
-            or self._script.is_cancelled_before(entry)
-            or isinstance(ending, LimitError)
-        )
+        event, is_stopped = entry.event, self._was_stopped(run, entry, ending)
         if not (is_stopped or run.hooks(hook)):
             self._judge.differ(entry, f"there is no {hook} hook to stop it", "a hook is gone")
             raise FencedError
