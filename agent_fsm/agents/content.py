@@ -27,7 +27,6 @@ _IMAGE_TYPES = {
     "image/webp": rb"RIFF[\0-\xff]{4}WEBP",
 }
 # Text has none of these. Logs do have bells, backspaces and escapes.
-_WESTERN = ("cp1252", "latin-1")
 _BINARY = re.compile(r"[\0-\x06]")
 _DOCUMENT_URL = re.compile(r"[^?#]*\.(pdf|txt|md|csv|json|docx?|xlsx?)([?#]|$)", re.IGNORECASE)
 
@@ -129,29 +128,19 @@ def _document(read: _Read) -> Attachment:
         return Attachment.of(read.data, "application/pdf", read.name)
     if _image_type(read.data):
         raise InputError(f"{read.label} is an image. Give it as an Image, not as a File.")
-    text, encoding = _decode(read.data)
+    text = _decode(read.data)
     if _BINARY.search(text):
         raise InputError(
             f"{read.label} is not a PDF or a text file. Save it as PDF, CSV or plain text."
         )
-    if encoding in _WESTERN and _is_another_script(read.data):
-        raise InputError(f"{read.label} is in an encoding that can't be told. Save it as UTF-8.")
     return Attachment.of(text.encode(), "text/plain", read.name)
 
 
-def _decode(data: bytes) -> tuple[str, str | None]:
+def _decode(data: bytes) -> str:
     from bs4 import UnicodeDammit
 
     # It goes by a byte order mark first. Latin-1 takes any bytes, so it never has to guess.
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", *_WESTERN])
-    return decoded.unicode_markup or "", decoded.original_encoding
-
-
-def _is_another_script(data: bytes) -> bool:
-    """Western text has its accents one or two at a time. Cyrillic, Greek or Chinese is all long runs."""
-    sample = data[:65_536]
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", sample)))
-    return in_runs > len(re.findall(rb"[A-Za-z]", sample))
+    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def _read(source: Source, noun: str, limit: int, name: str = "") -> _Read:

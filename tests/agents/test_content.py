@@ -41,17 +41,6 @@ def test_data_urls_as_they_are_written(url):
     assert File(url).attachment.data == b"Hi???"
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Заказ 7 отправлен", "cp1251"), ("订单已经发出", "gbk"), ("注文は発送されました", "shift_jis")],
-)
-def test_text_in_another_scripts_old_encoding_is_refused_and_not_garbled(text, encoding):
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        File(text.encode(encoding))
-    assert File(text.encode()).attachment.data == text.encode()
-    assert File("€1;€2;3°".encode("cp1252")).attachment.data == "€1;€2;3°".encode()
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("text", ["Nice café", "£5", "“Größe” €5\r\n", "\x1b[31mred", '<meta charset="koi8-r">é'])
 def test_text_is_stored_as_utf8(text, encoding):
