@@ -64,6 +64,11 @@ class Reply(Generic[Output]):
         return self.text
 
 
+def has_answer(reply: Reply[Any]) -> bool:
+    """One that went into the workflow's data has an output and no text."""
+    return bool(reply.text) or reply.output is not None
+
+
 def _moved(citation: Citation, offset: int) -> Citation:
     """A message's citation, for a text that has the message at `offset`, or at -1 if not at all."""
     if offset < 0 or citation.start is None or citation.end is None:

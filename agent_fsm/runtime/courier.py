@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 
-from agent_fsm.agents.reply import Reply
+from agent_fsm.agents.reply import Reply, has_answer
 from agent_fsm.core import events as ev
 from agent_fsm.core.deliveries import Debt
 from agent_fsm.core.errors import (
@@ -305,4 +305,4 @@ def _reply(session: OwingSession, debt: Debt, sender: Sender | None) -> Reply[An
             return None
         return session.reply(id)
     reply = session.reply(id, sender)
-    return reply if reply.text or reply.error else None
+    return reply if has_answer(reply) or reply.error else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from agent_fsm.agents.hooks import Cancel, Deny
-from agent_fsm.agents.reply import Reply
+from agent_fsm.agents.reply import Reply, has_answer
 from agent_fsm.core import events as ev
 from agent_fsm.core.deliveries import Debt
 from agent_fsm.core.errors import Failure, StoreError
@@ -108,7 +108,7 @@ async def _pay(
 async def _answer(
     session: OwingSession, callback: Callable[..., object] | None, reply: Reply[Any]
 ) -> Failure | None:
-    if callback and reply.text and not reply.error:
+    if callback and has_answer(reply) and not reply.error:
         return await _call(session, callback, reply)
     return None
 

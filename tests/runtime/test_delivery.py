@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
 from agent_fsm import (
     AgentHost,
@@ -302,3 +303,18 @@ async def test_a_reply_that_kills_its_process_is_given_up_and_the_next_is_delive
     given_up, delivered = await stored(store, events.DeliveryEnded)
     await store.aclose()
     assert "died 3 times" in given_up.error.message and delivered.error is None
+
+
+async def test_an_answer_that_went_into_the_data_is_delivered():
+    class Data(BaseModel):
+        total: int = 0
+
+    heard = []
+    states = [State("Count", output_type=int, into="total"), State("Done", final=True)]
+    workflow = Workflow(states, [Transition("counted", "Count", "Done", by="auto")], data=Data)
+    agent = agent_for('{"value": 3}', workflow=workflow)
+    async with AgentHost(agent, on_reply=lambda _, reply: heard.append(reply.output)) as host:
+        machine = await host.open("c")
+        machine.set_response_callback(lambda reply: heard.append(reply.output))
+        await machine.process_message("Count.")
+    assert heard == [3, 3]
