@@ -7,7 +7,8 @@ that differs.
 
 Inputs must come at the places where they came, or a cancel would hit another step. An input is fed
 as late as can be: just before the next mark is committed, or when the turn can't go on without it.
-The exception is one that the next mark answers, such as a steering message that then joins the turn.
+The exception is one that the next mark answers, such as a steering message that then joins the turn,
+or the cancel that ends it.
 """
 
 import asyncio

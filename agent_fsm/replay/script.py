@@ -148,16 +148,11 @@ class Script:
         return []
 
     def _last_branches(self, awaited: Collection[Entry | None]) -> list[Entry]:
-        """Branches that were joined had ended before any cancel that is recorded ahead of them."""
+        """Branches that were joined had ended before any cancel or move that is recorded ahead of them."""
         results: list[Entry] = []
         for entry in self.expected():
             if entry not in awaited or type(entry.event) is not ev.BranchFinished:
-                is_joined = type(entry.event) is ev.ActionFinished
-                return (
-                    results
-                    if results and is_joined and self.is_cancelled_before(results[0])
-                    else []
-                )
+                return results if type(entry.event) is ev.ActionFinished else []
             results.append(entry)
         return []
 
@@ -224,9 +219,8 @@ def _present_names(events: Sequence[ev.Event], renamed: Mapping[str, str]) -> di
     for event in events:
         if type(event) is ev.StateRenamed and event.state != state:
             new = renamed.get(event.state, event.state)
-            names = {old: new if name == state else name for old, name in names.items()} | {
-                state: new
-            }
+            names = {old: new if name == state else name for old, name in names.items()}
+            names[state] = new
         if isinstance(event, ev.WorkflowStarted | ev.StateRenamed):
             state = event.state
         elif type(event) is ev.StateChanged and event.chart == "workflow":

@@ -12,6 +12,7 @@ from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import AgentError, Failure
+from agent_fsm.core.turn import Check
 from agent_fsm.core.workflow import deadlines
 from agent_fsm.replay.judge import Judge, Phase
 from agent_fsm.replay.marks import may_be_marked, quote
@@ -86,9 +87,16 @@ class Stage:
             batch = self._batch()
             result = build(batch)
         self._append(batch, may_cut=True)
-        while self.judge.phase is Phase.FOLLOWING and self.script.awaited_input():
+        while self._is_input_awaited():
             self.feed()
         return result
+
+    def _is_input_awaited(self) -> bool:
+        """Not before a message's hooks have run, or a cancel would leave it withheld."""
+        turn = self.conversation.turn
+        if self.judge.phase is not Phase.FOLLOWING or (turn and turn.check is Check.PENDING):
+            return False
+        return self.script.awaited_input() is not None
 
     def take(self, batch: Batch, *, alone: bool = False) -> None:
         if message := self.conversation.current:
