@@ -128,7 +128,7 @@ class Script:
 
     def next_among(self, awaited: Collection[Entry | None]) -> list[Entry]:
         """What comes next when the turn is waiting: an input, or some of the results that it waits for."""
-        if early := self._early_pause(awaited) or self._last_branches(awaited):
+        if early := self._early_pause(awaited) or self._branches_in_time(awaited):
             return early
         for entry in self.pending():
             if entry.is_input or entry in awaited:
@@ -147,12 +147,14 @@ class Script:
                 return [entry]
         return []
 
-    def _last_branches(self, awaited: Collection[Entry | None]) -> list[Entry]:
-        """Branches that were joined had ended before any cancel or move that is recorded ahead of them."""
+    def _branches_in_time(self, awaited: Collection[Entry | None]) -> list[Entry]:
+        """If a join or a start follows, these branches had ended before any input that is recorded first."""
         results: list[Entry] = []
         for entry in self.expected():
             if entry not in awaited or type(entry.event) is not ev.BranchFinished:
-                return results if type(entry.event) is ev.ActionFinished else []
+                return (
+                    results if isinstance(entry.event, ev.ActionFinished | ev.BranchStarted) else []
+                )
             results.append(entry)
         return []
 
