@@ -12,7 +12,6 @@ from agent_fsm.extras import needs_extra
 
 with needs_extra("local"):
     import gguf
-    import numpy as np
     from gguf.utility import LocalTensor, SafetensorsLocal
 
 # llama.cpp has its pre-tokenizers built in, by name. This is the one that it calls "smollm".
@@ -24,6 +23,8 @@ _PRE_TOKENIZER = {
     ],
 }
 _TYPES = {kind.name: kind for kind in gguf.GGMLQuantizationType}
+# Half the size of 16-bit weights. The `gguf` package writes no K-quants, and its 4-bit types are crude.
+QUANT = gguf.GGMLQuantizationType.Q8_0
 
 
 def check_convertible(folder: Path) -> None:
@@ -45,7 +46,7 @@ def check_convertible(folder: Path) -> None:
 
 
 def convert(folder: Path, target: Path) -> None:
-    """Write the model in a folder as one GGUF file."""
+    """Write the model in a folder as one quantised GGUF file."""
     check_convertible(folder)
     config = _read(folder, "config.json")
     heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
@@ -73,7 +74,8 @@ def convert(folder: Path, target: Path) -> None:
             if gguf_name is None:
                 raise ConfigurationError(f"it can't be converted to GGUF, as the tensor {name} is not one of Llama's")
             rotary_heads = heads if ".q_proj." in name else key_heads if ".k_proj." in name else None
-            writer.add_tensor(gguf_name, _values(tensor, rotary_heads))
+            kind = _stored_type(tensor.shape)
+            writer.add_tensor(gguf_name, gguf.quantize(_values(tensor, rotary_heads), kind), raw_dtype=kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -93,7 +95,15 @@ def _values(tensor: LocalTensor, rotary_heads: int | None) -> Any:
     values = gguf.dequantize(tensor.mmap_bytes(), _TYPES[tensor.dtype]).reshape(tensor.shape)
     if rotary_heads:  # Transformers rotates the two halves of a head, and llama.cpp its adjacent pairs.
         values = values.reshape(rotary_heads, 2, -1, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
-    return values.astype(np.float16 if values.ndim > 1 else np.float32)
+    return values
+
+
+def _stored_type(shape: tuple[int, ...]) -> gguf.GGMLQuantizationType:
+    """llama.cpp wants vectors at full precision, and a quantised row is a whole number of blocks."""
+    if len(shape) == 1:
+        return gguf.GGMLQuantizationType.F32
+    block_size, _ = gguf.GGML_QUANT_SIZES[QUANT]
+    return gguf.GGMLQuantizationType.F16 if shape[-1] % block_size else QUANT
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:

@@ -84,14 +84,14 @@ def _from_files(files: list[str], quant: str | None, fetch: Callable[[str], Path
     if quant:
         raise ConfigurationError(f"it has no GGUF builds to choose from, so leave out ':{quant}'")
 
-    from agent_fsm.models.local.convert import check_convertible, convert
+    from agent_fsm.models.local.convert import QUANT, check_convertible, convert
 
     sources = [fetch(name) for name in _DESCRIPTIONS if name in files]
     folder = sources[0].parent
     check_convertible(folder)
     sources += map(fetch, tensors)
     versions = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
-    converted = _cache_path(repr(versions), ".gguf")
+    converted = _cache_path(repr(versions), f"-{QUANT.name}.gguf")
     if not converted.is_file():
         with _atomically(converted) as draft:
             convert(folder, draft)
