@@ -47,7 +47,7 @@ class Server:
         params.verbosity = -1
         params.warmup = False
         params.cache_ram_mib = 1024  # For the prompts of other conversations. The default is 8 GB.
-        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _threads()
+        params.cpuparams_batch.n_threads, params.cpuparams.n_threads = thread_counts(_cpus())
         _read_ahead(weights)
         try:
             self._llama = xllamacpp.Server(params)
@@ -99,10 +99,18 @@ def _load(key: tuple[str, int], loading: Future[Server]) -> None:
         loading.set_exception(error)
 
 
-def _threads() -> int:
-    """About one for each physical core. llama.cpp's threads spin, so one too many slows them all."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cpus // 2, 16))
+def thread_counts(cpus: int) -> tuple[int, int]:
+    """How many threads read a prompt, and how many write the answer.
+
+    Reading is most of an agent's work, so it takes all of a small machine. Writing takes about one thread for
+    each physical core: its threads wait for each other so often that sharing a CPU slows them several times over.
+    """
+    writing = max(1, min(cpus // 2, 16))
+    return max(writing, min(cpus, 4)), writing
+
+
+def _cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _read_ahead(weights: Path) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -16,7 +16,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/[\w.-]+)(?<!\.gguf)(?::([\w.-]+))?", re.ASCII)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
-_SHARD = r"(-\d{5}-of-\d{5})?\.gguf$"
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.\w+$)")
 _SAFETENSORS = "model*.safetensors"
 _DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
@@ -42,11 +42,13 @@ def find_weights(spec: str) -> Path:
 def _from_hub(repository: str, quant: str | None) -> Path:
     with needs_extra("local"):
         import huggingface_hub as hub
+        from huggingface_hub.errors import LocalEntryNotFoundError
 
-    # A note of where the weights ended up lets the next start do without the network.
-    note = _cache_path(f"{repository}:{quant}", ".txt")
-    if note.is_file() and (weights := Path(note.read_text("utf-8"))).is_file():
-        return weights
+    # The cache comes first, whichever program filled it. It may hold only a part of the repository.
+    with suppress(LocalEntryNotFoundError, ConfigurationError):
+        snapshot = Path(hub.snapshot_download(repository, local_files_only=True, ignore_patterns="*"))
+        cached = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+        return _from_files(sorted(cached), quant, snapshot.joinpath)
 
     def fetch(name: str) -> Path:
         with _downloading():  # One at a time: snapshot_download's threads would hold up an exit.
@@ -54,10 +56,7 @@ def _from_hub(repository: str, quant: str | None) -> Path:
 
     with _downloading():
         files = sorted(hub.list_repo_files(repository))
-    weights = _from_files(files, quant, fetch).absolute()
-    with _atomically(note) as draft:
-        draft.write_text(str(weights), "utf-8")
-    return weights
+    return _from_files(files, quant, fetch)
 
 
 @contextmanager
@@ -74,9 +73,10 @@ def _from_files(files: list[str], quant: str | None, fetch: Callable[[str], Path
     builds: dict[str, list[str]] = {}
     for name in files:
         if name.endswith(".gguf") and "mmproj" not in name:
-            builds.setdefault(re.sub(_SHARD, "", name), []).append(name)
+            builds.setdefault(_SHARD.sub("", name).removesuffix(".gguf"), []).append(name)
     if builds:
-        first, *_ = map(fetch, builds[_choose(builds, quant)])  # llama.cpp finds the other shards by itself.
+        shards = _all_shards(builds[_choose(builds, quant)])
+        first, *_ = map(fetch, shards)  # llama.cpp finds the others by itself.
         return first
     tensors = [name for name in files if fnmatch(name, _SAFETENSORS)]
     if not tensors or not set(_DESCRIPTIONS[:3]) <= set(files):
@@ -89,13 +89,20 @@ def _from_files(files: list[str], quant: str | None, fetch: Callable[[str], Path
     sources = [fetch(name) for name in _DESCRIPTIONS if name in files]
     folder = sources[0].parent
     check_convertible(folder)
-    sources += map(fetch, tensors)
+    sources += map(fetch, _all_shards(tensors))
     versions = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
-    converted = _cache_path(repr(versions), f"-{QUANT.name}.gguf")
+    converted = _cache_folder() / f"{hashlib.sha256(repr(versions).encode()).hexdigest()[:24]}-{QUANT.name}.gguf"
     if not converted.is_file():
         with _atomically(converted) as draft:
             convert(folder, draft)
     return converted
+
+
+def _all_shards(names: list[str]) -> list[str]:
+    """Refuse weights that lack a shard, as they do after a download that was cut off."""
+    if (shard := _SHARD.search(names[0])) and len(names) < int(shard[1]):
+        raise ConfigurationError(f"it has only {len(names)} of the {int(shard[1])} shards that go with {names[0]}")
+    return names
 
 
 def _choose(builds: Iterable[str], quant: str | None) -> str:
@@ -110,10 +117,10 @@ def _choose(builds: Iterable[str], quant: str | None) -> str:
     raise ConfigurationError(f"{problem}. Name one of these, by :QUANT or by its path: {', '.join(names)}")
 
 
-def _cache_path(key: str, suffix: str) -> Path:
+def _cache_folder() -> Path:
     with needs_extra("local"):
         from huggingface_hub import cached_assets_path
-    return cached_assets_path("agent_fsm") / (hashlib.sha256(key.encode()).hexdigest()[:24] + suffix)
+    return cached_assets_path("agent_fsm")
 
 
 @contextmanager
