@@ -33,6 +33,7 @@ from agent_fsm.models.base import Request, Schema
 from agent_fsm.models.local import LocalModel
 from agent_fsm.models.local.server import shared_server
 from agent_fsm.models.local.weights import SMALL_MODEL, find_weights
+from benchmarks.local_model import accuracy
 from tests.cli.shell import Process
 
 GREEDY = ModelSettings(temperature=0)
@@ -325,59 +326,7 @@ def test_ctrl_c_does_not_wait_for_a_download(tmp_path, start):
             assert (process.communicate(timeout=60)[1], process.returncode) == ("", 7)
 
 
-# The cases below were written after the prompting was fixed. To keep the figure in the docs honest, don't tune on them.
-def schema(name, description, /, **types):
-    properties = {parameter: {"type": kind} for parameter, kind in types.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(types), "additionalProperties": False}
-    return Schema(name, description, parameters)
-
-
-STOCK = schema("stock_price", "Get the latest price of a company's shares.", company="string")
-ADD = schema("add", "Add two numbers.", a="integer", b="integer")
-FLIGHT = schema("flight_status", "Check whether a flight is on time.", flight="string")
-TIMER = schema("set_timer", "Set a timer for some minutes.", minutes="integer")
-PHONE = schema("find_phone", "Find a person's phone number.", name="string")
-NEEDS_A_TOOL = [  # Tools offered, message, the right call's tool and values, its result, what the answer must have.
-    ([STOCK], "What is the share price of Nokia?", STOCK, ["nokia"], "4.37 euros", "4.37"),
-    ([STOCK], "How is Toyota stock doing?", STOCK, ["toyota"], "2810 yen", "2810"),
-    ([ADD], "Add 418 and 277.", ADD, ["418", "277"], "695", "695"),
-    ([ADD], "What is 1250 plus 86?", ADD, ["1250", "86"], "1336", "1336"),
-    ([FLIGHT], "Is flight BA117 on time?", FLIGHT, ["ba117"], "delayed by 40 minutes", "40"),
-    ([TIMER, PHONE], "Set a timer for 15 minutes.", TIMER, ["15"], "The timer rings at 9:45.", "9:45"),
-    ([TIMER, PHONE], "What's Miriam's phone number?", PHONE, ["miriam"], "555-0142", "555-0142"),
-    ([TIMER, PHONE], "Wake me in 20 minutes.", TIMER, ["20"], "The timer rings at 3:20.", "3:20"),
-    ([STOCK, FLIGHT, ADD], "Check flight LH400 for me.", FLIGHT, ["lh400"], "cancelled", "cancel"),
-    ([STOCK, FLIGHT, ADD], "Get me the price of Siemens shares.", STOCK, ["siemens"], "188 euros", "188"),
-]
-NEEDS_NONE = [
-    ([STOCK], "Good morning!"),
-    ([STOCK], "Who painted the Mona Lisa?"),
-    ([ADD], "What is the largest ocean?"),
-    ([ADD], "Suggest a name for a puppy."),
-    ([FLIGHT], "How do birds fly?"),
-    ([TIMER, PHONE], "What language is spoken in Brazil?"),
-    ([TIMER, PHONE], "Tell me a joke."),
-    ([TIMER, PHONE], "Define the word 'fragile'."),
-    ([STOCK, FLIGHT, ADD], "How do I boil an egg?"),
-    ([STOCK, FLIGHT, ADD], "Describe autumn in two sentences."),
-]
-
-
 async def test_accuracy_on_prompts_that_it_was_not_tuned_on(smol):
-    called = reported = answered = 0
-    for tools, said, tool, values, result, expected in NEEDS_A_TOOL:
-        message = await ask(smol, said, tools=tools)
-        calls = [
-            (call.name, list(map(str, json.loads(call.arguments.lower()).values()))) for call in message.tool_calls
-        ]
-        if calls == [(tool.name, values)]:
-            called += 1
-            message = await ask(smol, [UserMessage(said), message, ToolResult("", tool.name, result)], tools=tools)
-            reported += expected in message.text
-        print(said, message)
-    for tools, said in NEEDS_NONE:
-        message = await ask(smol, said, tools=tools)
-        answered += not message.tool_calls
-        print(said, message)
-    print(f"Right call: {called}. Result reported: {reported}. Answered with no call: {answered}.")
-    assert called >= 6 and reported >= 4 and answered >= 7  # Floors, as arithmetic differs between CPUs.
+    right = await accuracy(smol)
+    # Floors, as arithmetic differs between CPUs.
+    assert right["called"] >= 6 and right["reported"] >= 4 and right["answered"] >= 7

@@ -11,7 +11,8 @@ from agent_fsm.errors import ModelError
 from agent_fsm.models.base import Schema
 from agent_fsm.models.local import LocalModel
 from agent_fsm.models.local.weights import SMALL_MODEL
-from tests.models.test_local import ADD, AFTER_A_CALL, WEATHER, ask
+from benchmarks.local_model import ADD
+from tests.models.test_local import AFTER_A_CALL, WEATHER, ask
 from tests.wire_server import WireServer, answer
 
 IMAGES = ("data:image/png;base64,AA==",)

@@ -39,6 +39,7 @@ _EXAMPLE_CHAT = [
 ]
 _LAST_EXAMPLE = ("What is the capital of Italy?", _NONE, "")  # Ending on a call tips the model towards calls.
 _PLACEHOLDER = "Xyz"
+_QUESTION_CHARS = 200
 # llguidance's options. Free whitespace lets a small model pad for ever, and `lenient` skips the
 # keywords that it can't enforce, which the caller's validation still checks.
 _JSON_OPTIONS = {
@@ -93,7 +94,7 @@ def _choice_request(request: Request) -> Request:
     choices = [] if request.settings.tool_choice == "required" else [f'"{_NONE}"']
     choices += [f'{json.dumps(tool.name + "(")} tool{index} ")"' for index, tool in enumerate(tools)]
     grammar = "start: " + " | ".join(choices)
-    grammar += "".join(f"\ntool{index}: {_json_rule(tool)}" for index, tool in enumerate(tools))
+    grammar += "".join(f"\ntool{index}: {_json_rule(_closed(tool))}" for index, tool in enumerate(tools))
     # The answer's sampling settings would stop it copying names and arguments faithfully.
     settings = ModelSettings(temperature=0, max_output_tokens=request.settings.max_output_tokens)
     return Request(f"{request.instructions}\n\n{task}".strip(), messages, settings=_with_grammar(settings, grammar))
@@ -123,6 +124,13 @@ def _example_value(schema: object, index: int) -> object:
 
 def _parameters(tool: Schema) -> Mapping[str, Any]:
     return tool.json_schema.get("properties") or {}
+
+
+def _closed(tool: Schema) -> Schema:
+    """A tool with only the parameters that it names. Left free, a model invents more."""
+    if "properties" not in tool.json_schema:
+        return tool
+    return replace(tool, json_schema={"additionalProperties": False, **tool.json_schema})
 
 
 def _json_rule(schema: Schema) -> str:
@@ -168,13 +176,25 @@ def _spelt(call: ToolCall) -> str:
 
 def _choice_view(messages: Sequence[Message]) -> Iterator[Message]:
     """History in the form of the examples, where the assistant only ever chooses."""
-    for message in messages:
+    latest = max((index for index, message in enumerate(messages) if isinstance(message, UserMessage)), default=0)
+    for index, message in enumerate(messages):
+        before = messages[index - 1] if index else None
         if isinstance(message, AssistantMessage):
             yield AssistantMessage("\n".join(map(_spelt, message.tool_calls)) or _NONE)
         elif isinstance(message, ToolResult):
             yield UserMessage(f"{'Error' if message.is_error else 'Result'}: {message.text}")
+        elif isinstance(before, ToolResult):
+            # A state's prompt follows a move's result. Joined to it, it would read as a result, which needs no call.
+            yield from (AssistantMessage(_NONE), message)
+        elif index == latest and isinstance(before, AssistantMessage) and "?" in before.text:
+            yield UserMessage(f"You asked: {_last_question(before.text)}\nMy reply: {message.text}")
         else:
             yield message
+
+
+def _last_question(answer: str) -> str:
+    """The part of an answer that gives "yes" its meaning. All of it would be slow to read, and would distract."""
+    return answer[: answer.rindex("?") + 1].splitlines()[-1][-_QUESTION_CHARS:]
 
 
 def _answer_view(messages: Sequence[Message]) -> Iterator[Message]:

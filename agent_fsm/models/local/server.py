@@ -36,6 +36,8 @@ class Server:
     """A loaded model. Making one blocks."""
 
     def __init__(self, spec: str, context_tokens: int) -> None:
+        # OpenMP reads this on import. By default a thread spins for milliseconds, waiting for one that has no CPU.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         with needs_extra("local"):
             import xllamacpp  # type: ignore[import-untyped]
         weights = find_weights(spec)
