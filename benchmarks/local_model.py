@@ -72,7 +72,9 @@ CONVERSATIONS = [  # The customer's messages, and the orders that should be refu
 ]
 
 
-async def step(model: Model, messages: Sequence[Message], tools: Sequence[Schema], tokens: int = 24) -> AssistantMessage:
+async def step(
+    model: Model, messages: Sequence[Message], tools: Sequence[Schema], tokens: int = 24
+) -> AssistantMessage:
     """The model's next message. An answer is cut short, as only its start is scored."""
     settings = ModelSettings(temperature=0, max_output_tokens=tokens)
     request = Request("You are a helpful assistant.", messages, tools, settings=settings)

@@ -57,6 +57,8 @@ async def ask(text, on_text=len):
     sink = types.SimpleNamespace(text=on_text, reasoning=len)
     return (await model.complete(Request("", [UserMessage(text)]), sink)).message.text
 """
+SHARDS = ["big/m-F16-00001-of-00002.gguf", "big/m-F16-00002-of-00002.gguf"]
+FIND = "from agent_fsm.models.local.weights import find_weights; print(find_weights(model.spec))"
 
 
 class Deltas(list):
@@ -205,12 +207,16 @@ class TestTheSmallModel:
         with pytest.raises(HTTPError, match="401"):
             build_opener(ProxyHandler({})).open(f"{url}/chat/completions", b"{}")
 
-    def test_once_cached_it_runs_silently_on_several_loops_with_no_hub_or_proxy(self, smol, hub, start):
+    def test_once_downloaded_by_any_program_it_runs_silently_on_several_loops_with_no_hub_or_proxy(
+        self, smol, hub, start, tmp_path
+    ):
+        nothing_converted = {"HF_ASSETS_CACHE": str(tmp_path / "assets")}
         proxies = dict.fromkeys(["http_proxy", "HTTP_PROXY", "all_proxy"], hub.url) | {"no_proxy": "", "NO_PROXY": ""}
         code = "for _ in range(2): print('Paris' in asyncio.run(ask('What is the capital of France?')))"
-        process = start(code, SMALL_MODEL, HF_ENDPOINT=hub.url, **proxies)
+        process = start(code, SMALL_MODEL, HF_ENDPOINT=hub.url, **proxies, **nothing_converted)
         assert process.communicate() == ("True\nTrue\n", "")
         assert process.returncode == 0 and not hub.asked
+        shutil.rmtree(tmp_path / "assets")
 
     def test_ctrl_c_during_an_answer_exits_cleanly(self, smol, start):
         code = "try: asyncio.run(ask('Tell me a long story.', lambda _: print(flush=True)))\n"
@@ -231,8 +237,10 @@ class TestTheSmallModel:
         assert (message.reasoning.strip(), message.text, "".join(deltas)) == ("Hmm.", "Paris.", "Paris.")
         assert (await shared_server(str(folder), 1024)).knows_tools
 
-    def test_a_folder_is_converted_once_and_a_failure_leaves_nothing(self, folder):
+    def test_a_folder_is_quantised_once_and_a_failure_leaves_nothing(self, folder):
         converted = find_weights(str(folder))
+        assert converted.name.endswith("-Q8_0.gguf")  # A conversion to another type is cached under another name.
+        assert converted.stat().st_size < 0.6 * (folder / "model.safetensors").stat().st_size
         written = converted.stat().st_mtime_ns
         assert find_weights(str(folder)).stat().st_mtime_ns == written
         (folder / "model-2.safetensors").write_bytes(b"cut short")
@@ -300,20 +308,40 @@ def test_when_the_default_cannot_be_downloaded_the_error_names_the_small_model(h
     ("quant", "fetched"),
     [
         ("", ["m-Q4_K_M.gguf"]),
-        (":f16", ["big/m-F16-00001-of-00002.gguf", "big/m-F16-00002-of-00002.gguf"]),
+        (":f16", SHARDS),
         (":Q2_K", []),
     ],
 )
 def test_only_the_chosen_build_is_downloaded(hub, start, quant, fetched):
-    hub.files = ["m-BF16.gguf", "m-Q8_0.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf"]
-    hub.files += ["big/m-F16-00001-of-00002.gguf", "big/m-F16-00002-of-00002.gguf"]
-    code = "from agent_fsm.models.local.weights import find_weights; print(find_weights(model.spec))"
-    output, errors = start(code, f"owner/repo{quant}", **hub.environment).communicate()
+    hub.files = ["m-BF16.gguf", "m-Q8_0.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf", *SHARDS]
+    output, errors = start(FIND, f"owner/repo{quant}", **hub.environment).communicate()
     assert sorted({path.partition("/resolve/main/")[2] for path in hub.asked} - {""}) == fetched
     if fetched:
         assert Path(output.strip()).match(fetched[0])
     else:
         assert "no Q2_K build" in errors and "m-Q8_0" in errors
+
+
+@pytest.mark.parametrize(
+    ("cached", "quant", "found", "is_enough"),
+    [
+        (["m-Q8_0.gguf"], "", "m-Q8_0.gguf", True),
+        (SHARDS, ":F16", SHARDS[0], True),
+        (SHARDS[:1], ":F16", SHARDS[0], False),
+        (["m-Q8_0.gguf"], ":Q4_K_M", "m-Q4_K_M.gguf", False),
+        (["README.md"], "", "m-Q4_K_M.gguf", False),
+    ],
+)
+def test_the_hub_is_asked_only_if_what_another_program_cached_is_not_enough(
+    hub, start, cached, quant, found, is_enough
+):
+    hub.files = ["README.md", "m-Q8_0.gguf", "m-Q4_K_M.gguf", *SHARDS]
+    download = f"import huggingface_hub\nfor name in {cached}: huggingface_hub.hf_hub_download('owner/repo', name)"
+    start(download, **hub.environment).communicate()
+    hub.asked.clear()
+    output, errors = start(FIND, f"owner/repo{quant}", **hub.environment).communicate()
+    assert Path(output.strip()).match(found), errors
+    assert (not hub.asked) == is_enough
 
 
 def test_ctrl_c_does_not_wait_for_a_download(tmp_path, start):

@@ -1,4 +1,4 @@
-"""What LocalModel makes of tool_choice, images and nullable schemas."""
+"""What LocalModel makes of tool_choice, images, history and schemas, and how many threads it takes."""
 
 import json
 from dataclasses import replace
@@ -6,13 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent_fsm import ModelSettings, OpenAIChat, UserMessage
+from agent_fsm import AssistantMessage, ModelSettings, OpenAIChat, UserMessage
 from agent_fsm.errors import ModelError
-from agent_fsm.models.base import Schema
+from agent_fsm.models.base import Request, Schema
 from agent_fsm.models.local import LocalModel
+from agent_fsm.models.local.guided import complete_guided
+from agent_fsm.models.local.server import thread_counts
 from agent_fsm.models.local.weights import SMALL_MODEL
+from agent_fsm.testing import ScriptedModel
 from benchmarks.local_model import ADD
-from tests.models.test_local import AFTER_A_CALL, WEATHER, ask
+from tests.models.test_local import AFTER_A_CALL, WEATHER, Deltas, ask
 from tests.wire_server import WireServer, answer
 
 IMAGES = ("data:image/png;base64,AA==",)
@@ -75,3 +78,44 @@ async def test_nullable_schemas_are_enforced(small_model):
     for text in (call.arguments, (await ask(model, "Pick 3.", output=shape)).text):
         value = json.loads(text)
         assert value["n"] in (None, *range(10)) and value["flag"] in (None, True, False) and value["kind"] == "a"
+
+
+async def choice_for(messages, tool=WEATHER):
+    """The request in which a model that knows no tools chooses one."""
+    model = ScriptedModel(["none", "Hello."])
+    await complete_guided(model, Request("", messages, [tool]), Deltas())
+    return model.requests[0]
+
+
+@pytest.mark.parametrize(
+    ("answered", "seen"),
+    [
+        (
+            "Oslo is lovely.\nShall I check? Just say.",
+            "You asked: Shall I check?\nMy reply: Yes",
+        ),
+        ("Oslo is lovely.", "Yes"),
+    ],
+)
+async def test_the_choice_sees_the_question_that_a_message_replies_to(answered, seen):
+    request = await choice_for([UserMessage("I am in Oslo."), AssistantMessage(answered), UserMessage("Yes")])
+    assert request.messages[-1].text == seen
+
+
+async def test_the_choice_sees_a_states_prompt_apart_from_the_result_before_it():
+    request = await choice_for([*AFTER_A_CALL, UserMessage("Now check Rome.")])
+    texts = [message.text for message in request.messages[-3:]]
+    assert texts == ["Result: 14 degrees and cloudy", "none", "Now check Rome."]
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_closed"),
+    [({"properties": {}}, True), ({"properties": {}, "additionalProperties": True}, False), ({}, False)],
+)
+async def test_a_call_has_only_the_arguments_that_its_tool_names(schema, is_closed):
+    request = await choice_for([UserMessage("Yes")], Schema("confirm", "", {"type": "object", **schema}))
+    assert ('"additionalProperties": false' in request.settings.extra_body["grammar"]) == is_closed
+
+
+def test_a_small_machine_reads_prompts_on_every_cpu():
+    assert list(map(thread_counts, (1, 2, 4, 6, 16, 64))) == [(1, 1), (2, 1), (4, 2), (4, 3), (8, 8), (16, 16)]
