@@ -102,6 +102,18 @@ async def test_the_choice_sees_the_question_that_a_message_replies_to(answered, 
     assert request.messages[-1].text == seen
 
 
+async def test_a_request_from_before_a_call_is_no_example_of_calling_nothing():
+    too_early = [UserMessage("Book me a flight."), AssistantMessage("I can't yet.")]
+    request = await choice_for([*too_early, *AFTER_A_CALL, AssistantMessage("Cloudy."), too_early[0]])
+    assert [message.text for message in request.messages[-5:]] == [
+        "Book me a flight.\n\nWhat's the weather in Oslo?",
+        'get_weather({"city": "Oslo"})',
+        "Result: 14 degrees and cloudy",
+        "none",
+        "Book me a flight.",
+    ]
+
+
 async def test_the_choice_sees_a_states_prompt_apart_from_the_result_before_it():
     request = await choice_for([*AFTER_A_CALL, UserMessage("Now check Rome.")])
     texts = [message.text for message in request.messages[-3:]]

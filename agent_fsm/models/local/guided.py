@@ -175,14 +175,20 @@ def _spelt(call: ToolCall) -> str:
 
 
 def _choice_view(messages: Sequence[Message]) -> Iterator[Message]:
-    """History in the form of the examples, where the assistant only ever chooses."""
-    latest = max((index for index, message in enumerate(messages) if isinstance(message, UserMessage)), default=0)
+    """History in the form of the examples, where the assistant only ever chooses.
+
+    The model copies its earlier choices as it copies the examples. But a call may have moved the workflow, and a
+    request that got `none` before it may have a tool now. So such a message is shown without its choice.
+    """
+    latest, last_result = _last_index(messages, UserMessage), _last_index(messages, ToolResult)
     for index, message in enumerate(messages):
         before = messages[index - 1] if index else None
-        if isinstance(message, AssistantMessage):
-            yield AssistantMessage("\n".join(map(_spelt, message.tool_calls)) or _NONE)
-        elif isinstance(message, ToolResult):
+        if isinstance(message, ToolResult):
             yield UserMessage(f"{'Error' if message.is_error else 'Result'}: {message.text}")
+        elif isinstance(message, AssistantMessage):
+            is_outdated = index < last_result and isinstance(before, UserMessage) and not message.tool_calls
+            if not is_outdated:
+                yield AssistantMessage("\n".join(map(_spelt, message.tool_calls)) or _NONE)
         elif isinstance(before, ToolResult):
             # A state's prompt follows a move's result. Joined to it, it would read as a result, which needs no call.
             yield from (AssistantMessage(_NONE), message)
@@ -190,6 +196,10 @@ def _choice_view(messages: Sequence[Message]) -> Iterator[Message]:
             yield UserMessage(f"You asked: {_last_question(before.text)}\nMy reply: {message.text}")
         else:
             yield message
+
+
+def _last_index(messages: Sequence[Message], kind: type[Message]) -> int:
+    return max((index for index, message in enumerate(messages) if isinstance(message, kind)), default=-1)
 
 
 def _last_question(answer: str) -> str:
