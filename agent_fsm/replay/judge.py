@@ -13,6 +13,8 @@ from agent_fsm.replay.report import Cause, Divergence, cause_of
 from agent_fsm.replay.script import Entry, Script
 from agent_fsm.turn.tools import INVALID, NO_TOOL
 
+_MOST_UNRECORDED = 10_000
+"""A loop whose actions are skipped may never meet its guard."""
 _ERROR_CHARS = 60
 """Other frameworks mark a failed call only by saying so at the start of its result."""
 
@@ -39,6 +41,7 @@ class Judge:
         """Set whenever the player may have something to do."""
         self._recording, self._script, self._live_from = recording, script, live_from
         self._marker = Marker()
+        self._matched_at = 0
         self.timeline: list[str] = []
 
     @property
@@ -67,12 +70,14 @@ class Judge:
         entry = self._script.counterpart(mark)
         recorded = entry.mark if entry else None
         if entry and recorded and self._repeats(mark, recorded):
-            entry.is_done = True
+            entry.is_done, self._matched_at = True, event.seq
             self._note_pair(recorded.event, event)
             if mark.kind is not Kind.TURN:
                 self.timeline.append(f"{entry.event.seq:5} {mark.line}")
         elif self._is_beyond_recording(mark):
             self.timeline.append(f"      {mark.line}")
+            if event.seq > self._matched_at + _MOST_UNRECORDED:
+                self.differ(entry, "the workflow goes round without end", "another state")
         elif not (mark.is_aftermath or (entry and self._has_recorded_result(mark, entry))):
             if error and error.__cause__:  # A turn's own error leaves out what its code said.
                 mark = replace(mark, line=f"{mark.line}, from {shown(repr(error.__cause__))}")
@@ -125,7 +130,7 @@ class Judge:
         may_go_on = (
             self.is_live and isinstance(replayed, Mark) and replayed.kind is not Kind.OUTCOME
         )
-        if entry and entry.event.message_id in self._script.with_own_options:
+        if entry and self._may_lack_options(entry, replayed):
             self.note(
                 "It was replayed only up to a message whose own hooks or output type are not stored."
             )
@@ -137,6 +142,19 @@ class Judge:
             self.phase = Phase.FREE
         else:
             self.stop()
+
+    def _may_lack_options(self, entry: Entry, replayed: Mark | str) -> bool:
+        """Whether a message's own hooks or output type, which are not stored, could explain a difference."""
+        recorded = entry.mark
+        if recorded is None or entry.event.message_id not in self._script.with_own_options:
+            return False
+        kinds = recorded.kind, replayed.kind if isinstance(replayed, Mark) else None
+        was_stopped = (
+            recorded.kind is Kind.REFUSAL
+            or recorded.is_aftermath
+            or getattr(entry.event, "error", None)
+        )
+        return bool(was_stopped) or Kind.CORRECTION in kinds or kinds == (Kind.CALL, Kind.CALL)
 
     def _divergence(self, entry: Entry, replayed: Mark | str, cause: str | None) -> Divergence:
         mark, recorded = replayed if isinstance(replayed, Mark) else None, entry.mark

@@ -248,6 +248,16 @@ async def test_a_messages_own_output_type_gives_a_note():
     await machine.process_message("Go.", output_type=Case)
     result = await replay(agent_for(), machine)
     assert result.divergence is None and "not stored" in result.notes[0]
+    strict = agent_for(hooks=Hooks(turn_start=lambda *_: Cancel("No.")))
+    assert (await replay(strict, machine)).divergence.name == "TurnCancelledError"
+
+
+async def test_a_loop_that_no_recorded_action_ends_is_given_up():
+    states = [State("Work", run=lambda _: 1 / 0), State("Done", final=True)]
+    moves = [Transition("end", "Work", "Done", by="auto", guard=lambda case: case.tier)]
+    moves.append(Transition("again", "Work", "Work", by="auto"))
+    agent = agent_for(workflow=Workflow(states, moves, data=Case, max_laps=None))
+    assert "without end" in (await replay(agent, MESSAGES[2:])).divergence.replayed
 
 
 async def test_an_export_in_format_1_replays_up_to_a_change():
