@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from agent_fsm.agents.agent import Agent
+from agent_fsm.agents.overrides import LiveOptions
 from agent_fsm.clock import Clock
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
@@ -100,7 +101,7 @@ class Stage:
 
     def take(self, batch: Batch, *, alone: bool = False) -> None:
         if message := self.conversation.current:
-            checks = needs_check(self.agent, self.conversation, None) and not message.holder
+            checks = needs_check(self.agent, self.conversation, LiveOptions())
             id = message.message_id
             batch.add(decisions.take(self.conversation, id, _OWNER, alone=alone, checks=checks))
 
