@@ -8,15 +8,29 @@ import signal
 import sys
 from pathlib import Path
 
-from agent_fsm import Agent, AgentHost, Context, SQLiteStore
+from pydantic import BaseModel
+
+from agent_fsm import Agent, AgentHost, Branch, Context, History, SQLiteStore, State, Transition, Workflow, tool
 from agent_fsm.testing import ScriptedModel, call
+
+PLAIN, CHARTED = "abcd", "ef"
+
+
+async def start_victim(folder, *arguments):
+    command = [sys.executable, "-m", "tests.crash_victim", folder, *arguments]
+    return await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE, cwd=Path(__file__).parents[1])
+
+
+async def take_effect(ledger, line):
+    """The pause lets a kill fall between an effect and its event."""
+    with ledger.open("a") as file:
+        file.write(f"{line}\n")
+    await asyncio.sleep(0.002)
 
 
 def victim_agent(folder):
     async def charge(context: Context):
-        with (folder / "charges").open("a") as ledger:
-            ledger.write(f"{context.idempotency_key}\n")
-        await asyncio.sleep(0.002)
+        await take_effect(folder / "charges", context.idempotency_key)
         return context.idempotency_key
 
     async def hang():
@@ -34,6 +48,60 @@ def victim_agent(folder):
     return Agent(ScriptedModel([decide], repeat=True), tools=[charge, hang])
 
 
+class Job(BaseModel):
+    number: int = 0
+    done: list[str] = []
+
+
+def tasks_of(number):
+    return [f"{number}{part}" for part in "xyz"]
+
+
+def chart_agent(folder):
+    """Each message leaves one parent for another, runs branches there, and comes back by a history."""
+
+    async def pay(context: Context):
+        await take_effect(folder / "payments", context.conversation_id)
+
+    @tool(idempotent=True)
+    async def open_job(context: Context):
+        context.data.number += 1
+        await take_effect(folder / "entries", context.idempotency_key)
+
+    async def close_job(context: Context):
+        await take_effect(folder / "exits", f"{context.conversation_id}:{context.data.number}")
+
+    @tool(idempotent=True)
+    async def report(context: Context):
+        return json.dumps([context.data.number, context.data.done])
+
+    def work(request):
+        """It never asks twice, so a second payment in one child is the engine's."""
+        task, *since = request.messages
+        return task.text if any(message.role == "tool" for message in since) else call("pay")
+
+    def move(request):
+        return call(request.tools[0].name)
+
+    worker = Agent(ScriptedModel([work], repeat=True), tools=[pay])
+    branch = Branch(worker, each=lambda job: tasks_of(job.number), into="done")
+    steps = [State("Fan", branches=[branch], concurrency=2), State("Report", run=report, final=True)]
+    desk = State("Desk", states=[State("Greeting"), State("Ready")])
+    job = State("Job", states=steps, on_enter=open_job, on_exit=close_job)
+    moves = [
+        Transition("greet", "Greeting", "Ready"),
+        Transition("begin", "Ready", "Job"),
+        Transition("joined", "Fan", "Report", by="auto"),
+        Transition("finish", "Job", History("Desk"), by="auto"),
+    ]
+    workflow = Workflow([State("Session", states=[desk, job])], moves, data=Job)
+    return Agent(ScriptedModel([move], repeat=True), name="chart", workflow=workflow)
+
+
+def host_for(make_agent, folder):
+    return AgentHost(make_agent(folder), store=SQLiteStore(folder / "store.db"))
+
+
 async def send_for_ever(host, id, name):
     machine = await host.open(id)
     for number in itertools.count():
@@ -43,10 +111,15 @@ async def send_for_ever(host, id, name):
             await asyncio.gather(ticket, return_exceptions=True)
 
 
+async def keep_busy(host, ids, name):
+    await asyncio.gather(host.recover(), *(send_for_ever(host, id, name) for id in ids))
+
+
 async def main(folder, mode, name=""):
-    async with AgentHost(victim_agent(Path(folder)), store=SQLiteStore(Path(folder, "store.db"))) as host:
+    async with host_for(victim_agent, Path(folder)) as host:
         if mode == "busy":
-            await asyncio.gather(host.recover(), *(send_for_ever(host, id, name) for id in "abcd"))
+            async with host_for(chart_agent, Path(folder)) as charts:
+                await asyncio.gather(keep_busy(host, PLAIN, name), keep_busy(charts, CHARTED, name))
         machine = await host.open("c")
         texts = ["poison", "fine"] if mode == "poison" else [mode]
         await asyncio.gather(*(machine.submit(text, message_id=text) for text in texts))

@@ -1,11 +1,6 @@
 import asyncio
-import json
-import os
-import random
 import signal
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -20,12 +15,11 @@ from agent_fsm import (
     Transition,
     Workflow,
     errors,
-    events,
     tool,
 )
 from agent_fsm.testing import call
 from tests import rich
-from tests.crash_victim import victim_agent
+from tests.crash_victim import start_victim
 from tests.support import Watched, agent_for, assert_sound, echo, texts, until
 
 
@@ -180,54 +174,8 @@ async def test_a_tool_that_was_running_at_a_crash_runs_again_only_if_it_is_idemp
     assert keys == [keys[0]] * (1 + idempotent)
 
 
-async def victim(folder, *arguments):
-    return await asyncio.create_subprocess_exec(
-        sys.executable,
-        "-m",
-        "tests.crash_victim",
-        folder,
-        *arguments,
-        stdout=asyncio.subprocess.PIPE,
-        cwd=Path(__file__).parents[2],
-    )
-
-
-async def test_processes_killed_at_random_lose_no_acknowledged_message_and_repeat_no_tool(tmp_path):
-    """Set KILLS for a longer run."""
-    chance, acknowledged = random.Random(1), []
-    for round in range(int(os.environ.get("KILLS", "6"))):
-        folder = tmp_path / str(round // 10)
-        folder.mkdir(exist_ok=True)
-        process = await victim(folder, "busy", str(round))
-        lines = [await process.stdout.readline()]
-        await asyncio.sleep(chance.uniform(0, 0.15))
-        process.send_signal(signal.SIGKILL)
-        lines += (await process.communicate())[0].splitlines()
-        assert process.returncode == -signal.SIGKILL
-        acknowledged += [(folder, *json.loads(line)) for line in lines]
-    for folder in tmp_path.iterdir():
-        store = SQLiteStore(folder / "store.db")
-        async with AgentHost(victim_agent(folder), store=store) as host:
-            await host.recover()
-            journals = {info.id: await store.read(info.id) for info in await store.list()}
-        for id, journal in journals.items():
-            conversation = assert_sound(journal)
-            sent = [text for where, to, text in acknowledged if (where, to) == (folder, id)]
-            assert [m.text for m in conversation.transcript.messages if m.role == "user" and m.text in sent] == sent
-            assert all(o.error is None or o.error.kind == "ResumeError" for o in conversation.outcomes.values())
-        assert {to for where, to, _ in acknowledged if where == folder} <= journals.keys()
-        charges = (folder / "charges").read_text().split()
-        told = [
-            e.result.text
-            for j in journals.values()
-            for e in j
-            if isinstance(e, events.ToolFinished) and not e.result.is_error
-        ]
-        assert len(charges) == len(set(charges)) and set(told) <= set(charges)
-
-
 async def test_a_live_process_keeps_its_turn_and_a_dead_ones_is_taken_at_once(tmp_path):
-    process = await victim(tmp_path, "hang")
+    process = await start_victim(tmp_path, "hang")
     await process.stdout.readline()
     watched = Watched(store := SQLiteStore(tmp_path / "store.db"))
     async with AgentHost(agent_for(echo, repeat=True), store=store, ownership=watched) as host:
@@ -246,7 +194,7 @@ async def test_a_live_process_keeps_its_turn_and_a_dead_ones_is_taken_at_once(tm
 async def test_a_message_that_kills_its_process_fails_after_a_few_resumes_and_the_queue_moves_on(tmp_path):
     codes = []
     while 0 not in codes and len(codes) < 6:
-        process = await victim(tmp_path, "poison")
+        process = await start_victim(tmp_path, "poison")
         await process.communicate()
         codes.append(process.returncode)
     assert codes == [-signal.SIGKILL] * 3 + [0]
