@@ -12,7 +12,7 @@ from typing import Any, Self
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import PollerBehaviorSimpleMaximum
+from temporalio.worker import PollerBehaviorAutoscaling
 from temporalio.worker import Worker as Poller
 
 from agent_fsm.agents.agent import Agent
@@ -26,6 +26,9 @@ from agent_fsm.stores.postgres import PostgresStore
 
 SWEEP_SECONDS = 30.0
 _BEAT = 1.0
+_POLLS = PollerBehaviorAutoscaling(minimum=1, initial=1, maximum=16)
+"""One poll fetches one turn for each round trip. That is too few under load, and a dead worker's turns then wait behind
+a backlog. But each poll that a frozen worker has left open swallows an attempt, so there are more only under load."""
 
 
 class TemporalWorker:
@@ -91,8 +94,7 @@ class TemporalWorker:
             graceful_shutdown_timeout=timedelta(seconds=self._grace),
             max_heartbeat_throttle_interval=timedelta(seconds=_BEAT),
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-            # Each poll that a frozen worker has left open swallows one attempt, and so adds a timeout to a takeover.
-            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            activity_task_poller_behavior=_POLLS,
         )
 
     @activity.defn(name=TURN)
