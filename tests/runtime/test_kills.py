@@ -7,6 +7,8 @@ import random
 import signal
 from collections import Counter
 
+import pytest
+
 from agent_fsm import Status, events
 from tests.crash_victim import CHARTED, PLAIN, chart_agent, host_for, start_victim, tasks_of, victim_agent
 from tests.support import assert_sound
@@ -16,6 +18,7 @@ KILLS_PER_STORE = 10
 PARENTS = {*PLAIN, *CHARTED}
 
 
+@pytest.mark.timeout(300 + 10 * KILLS)
 async def test_processes_killed_at_random_lose_no_acknowledged_message_and_repeat_no_effect(tmp_path):
     chance, resumed = random.Random(1), Counter()
     for first in range(0, KILLS, KILLS_PER_STORE):
