@@ -197,11 +197,14 @@ def worker(
     store: Annotated[
         str | None, Option(metavar="URL", help="The store that all processes share. Default: AGENT_FSM_STORE.")
     ] = None,
+    heartbeat: Annotated[
+        float, Option(metavar="SECONDS", help="The time between a turn's heartbeats. More delays a takeover.")
+    ] = 1.0,
 ) -> None:
     """Run the turns that Temporal hands out."""
     from agent_fsm.cli.worker import run_worker
 
-    run_worker(target, temporal, store)
+    run_worker(target, temporal, store, heartbeat)
 
 
 @stored.command("list")

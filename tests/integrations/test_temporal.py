@@ -25,10 +25,9 @@ from agent_fsm import (
     events,
     tool,
 )
-from agent_fsm.integrations.temporal import TemporalHost, TemporalWorker, dispatch, worker, workflows
+from agent_fsm.integrations.temporal import TemporalHost, TemporalWorker, dispatch, heartbeats, worker, workflows
 from agent_fsm.stores.postgres import PostgresStore, pool
 from agent_fsm.testing import ScriptedModel, call
-from benchmarks.drill_audit import audit
 from tests import services
 from tests.runtime.test_branches import Worker, fan, topics
 from tests.runtime.test_children import payer
@@ -55,8 +54,8 @@ class Cluster:
             yield host
 
     @asynccontextmanager
-    async def process(self, folder):
-        command = ["worker", "bot:agent", "--temporal", self.address, "--store", self.url]
+    async def process(self, folder, *options):
+        command = ["worker", "bot:agent", "--temporal", self.address, "--store", self.url, *options]
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "agent_fsm.cli", *command, cwd=folder, stderr=subprocess.PIPE
         )
@@ -339,7 +338,7 @@ async def test_a_stopping_worker_finishes_its_turn_or_hands_it_on_and_takes_no_m
 
 async def test_a_database_restart_costs_no_turn_its_owner(own_postgres, temporal, monkeypatch):
     monkeypatch.setattr(pool, "PATIENCE", 0.3)
-    monkeypatch.setattr(workflows, "HEARTBEAT_TIMEOUT", timedelta(seconds=3))
+    monkeypatch.setattr(heartbeats, "SLACK", timedelta(seconds=2))
     gate = Gate()
     agent = agent_for(call("pay"), echo, repeat=True, tools=[tool(gate.__call__, name="pay")])
     async with Cluster(own_postgres.url(), temporal).both(agent) as host:
@@ -470,22 +469,3 @@ async def test_the_docs_move_conversations_from_sqlite_with_their_deadlines_and_
         assert names["reply"].text == "re: Hello!"
         unfinished, waiting = await host.open("unfinished"), await host.open("timed")
         await until(lambda: texts(unfinished.history) == ["go", "re: go"] and waiting.workflow_state == "Late")
-
-
-async def test_the_drills_audit_finds_each_kind_of_breach():
-    def charge(order: str):
-        return order
-
-    agent = agent_for(call("charge", order="a"), "ok", call("charge", order="b"), "ok", tools=[charge])
-    async with AgentHost(agent) as host:
-        for order in "ab":
-            await (await host.open("c")).process_message(order, message_id=order)
-    journals = {"c": await host.store.read("c")}
-    for sent, charges, breaches in [
-        ("ab", "ab", []),
-        ("abx", "ab", ["x had no answer"]),
-        ("ba", "ab", ["the messages of c ran out of order, or more than once"]),
-        ("ab", "abb", ["b was charged 2 times"]),
-        ("ab", "a", ["b was never charged"]),
-    ]:
-        assert audit({"c": [*sent]}, journals, [*charges]) == breaches

@@ -12,11 +12,12 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.core.errors import ConfigurationError, StoreError
-from agent_fsm.integrations.temporal.workflows import HEARTBEAT_TIMEOUT, ConversationWorkflow, SweepWorkflow
+from agent_fsm.integrations.temporal.workflows import ConversationWorkflow, SweepWorkflow
 from agent_fsm.stores.postgres import PostgresStore
 
 _TASK_TIMEOUT = timedelta(seconds=2)
 """How long a frozen worker can sit on a step of a workflow."""
+_ASK_TIMEOUT = timedelta(seconds=5)
 
 
 class TemporalDispatcher:
@@ -75,7 +76,7 @@ class TemporalDispatcher:
     async def is_current_attempt(self, task_token: bytes) -> bool:
         """Whether an attempt at an activity is still the current one. Its worker may have slept since it began."""
         try:
-            await self.client.get_async_activity_handle(task_token=task_token).heartbeat(rpc_timeout=HEARTBEAT_TIMEOUT)
+            await self.client.get_async_activity_handle(task_token=task_token).heartbeat(rpc_timeout=_ASK_TIMEOUT)
         except (RPCError, AsyncActivityCancelledError):
             return False
         return True

@@ -17,6 +17,7 @@ from temporalio.worker import Worker as Poller
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.core.errors import AgentError, ConfigurationError
+from agent_fsm.integrations.temporal import heartbeats
 from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
 from agent_fsm.log import log
@@ -25,7 +26,6 @@ from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.postgres import PostgresStore
 
 SWEEP_SECONDS = 30.0
-_BEAT = 1.0
 _POLLS = PollerBehaviorAutoscaling(minimum=1, initial=1, maximum=16)
 """One poll fetches one turn for each round trip. That is too few under load, and a dead worker's turns then wait behind
 a backlog. But each poll that a frozen worker has left open swallows an attempt, so there are more only under load."""
@@ -39,6 +39,7 @@ class TemporalWorker:
         on_reply: As for an `AgentHost`.
         max_turns: Turns that may run at once.
         grace: Seconds that running turns and deliveries get to finish on leaving. Another worker resumes the rest.
+        heartbeat: Seconds between a running turn's heartbeats. A longer time costs less, and delays a takeover.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class TemporalWorker:
         on_reply: OnReply | None = None,
         max_turns: int = 1000,
         grace: float = 25.0,
+        heartbeat: float = 1.0,
     ) -> None:
+        self._heartbeat_timeout = heartbeats.HeartbeatTimeout(heartbeat)
         self._dispatcher = TemporalDispatcher(agent, store, temporal)
         self._host = AgentHost(agent, store=store, on_reply=on_reply, max_turns=max_turns, dispatcher=self._dispatcher)
         self._max_turns = max_turns
@@ -92,7 +95,8 @@ class TemporalWorker:
             activities=[self._turn, self._sweep],
             max_concurrent_activities=self._max_turns,
             graceful_shutdown_timeout=timedelta(seconds=self._grace),
-            max_heartbeat_throttle_interval=timedelta(seconds=_BEAT),
+            interceptors=[self._heartbeat_timeout],
+            max_heartbeat_throttle_interval=heartbeats.SHORTEST,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
             activity_task_poller_behavior=_POLLS,
         )
@@ -117,13 +121,7 @@ class TemporalWorker:
 @asynccontextmanager
 async def _attempt(id: str | None) -> AsyncIterator[None]:
     """Heartbeat whatever the activity is waiting for, so that a database that is away costs no worker its turn."""
-
-    async def beat() -> None:
-        while True:
-            await asyncio.sleep(_BEAT)
-            activity.heartbeat()
-
-    beating = asyncio.create_task(beat())
+    beating = asyncio.create_task(heartbeats.keep_beating())
     try:
         yield
     except AgentError as error:

@@ -1,6 +1,7 @@
 """The Temporal workflows. They see ids and seconds, and nothing that was said.
 
 Temporal replays their histories through this code, so a change to what they do needs `workflow.patched`.
+The worker adds a heartbeat timeout to each activity: see `heartbeats.py`.
 """
 
 from contextlib import suppress
@@ -11,8 +12,6 @@ from temporalio.common import RetryPolicy
 
 TURN, SWEEP = "agent_fsm.turn", "agent_fsm.sweep"
 
-HEARTBEAT_TIMEOUT = timedelta(seconds=5)
-"""A worker that has been silent for this long loses its turn."""
 _LINGER = 30.0
 """Seconds that an idle conversation's workflow stays, as a nudge costs less than a start."""
 _YEAR = timedelta(days=365)
@@ -35,7 +34,7 @@ class ConversationWorkflow:
         while not workflow.info().is_continue_as_new_suggested():
             self._nudged = False
             due_in: float | None = await workflow.execute_activity(
-                TURN, id, start_to_close_timeout=_YEAR, heartbeat_timeout=HEARTBEAT_TIMEOUT, retry_policy=_RETRY
+                TURN, id, start_to_close_timeout=_YEAR, retry_policy=_RETRY
             )
             if due_in != 0:
                 wait = _LINGER if due_in is None else min(due_in, _YEAR.total_seconds())
@@ -52,8 +51,6 @@ class SweepWorkflow:
 
     @workflow.run
     async def run(self, seconds: float) -> None:
-        await workflow.execute_activity(
-            SWEEP, seconds, start_to_close_timeout=_YEAR, heartbeat_timeout=HEARTBEAT_TIMEOUT, retry_policy=_RETRY
-        )
+        await workflow.execute_activity(SWEEP, seconds, start_to_close_timeout=_YEAR, retry_policy=_RETRY)
         await workflow.sleep(seconds)
         workflow.continue_as_new(seconds)
