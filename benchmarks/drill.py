@@ -6,6 +6,7 @@ settings for the Temporal server, as KEY=VALUE.
 
 import asyncio
 import itertools
+import json
 import os
 import signal
 import statistics
@@ -19,31 +20,31 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from agent_fsm import AgentError, AgentHost, errors  # noqa: E402
+from agent_fsm import AgentError, AgentHost, Query, errors, events  # noqa: E402
 from agent_fsm.integrations.temporal import TemporalHost  # noqa: E402
 from agent_fsm.stores.postgres import PostgresStore  # noqa: E402
-from benchmarks.drill_agent import LEDGER, agent  # noqa: E402
-from benchmarks.drill_audit import audit, takeovers  # noqa: E402
+from benchmarks import drill_audit as audit  # noqa: E402
+from benchmarks.drill_agent import BULK, CHARGES, DELIVERIES, agent  # noqa: E402
 from tests import services  # noqa: E402
 
 CONVERSATIONS = 200
-TAKEOVER_TARGET, LATENCY_TARGET = 15, 50
+BULK_EVERY = 5
+TAKEOVER_TARGET, LATENCY_TARGET = 8, 50
 WATCH = 20
 """Seconds from one fault to the next. The frozen worker sleeps for as long, so that waking can't help its figure."""
 
 
 class Workers:
     def __init__(self, url, address, folder):
-        target = f"{HERE / 'drill_agent.py'}:agent"
-        self._command = [sys.executable, "-m", "agent_fsm.cli", "worker", target, "--temporal", address]
-        self._folder, self._environment, self.all = folder, {**os.environ, "AGENT_FSM_STORE": url}, []
+        self._command = [sys.executable, HERE / "drill_agent.py", url, address]
+        self._folder, self.all = folder, []
 
     async def start(self):
         log = self._folder / f"worker-{len(self.all)}.log"
         with log.open("w") as file:
-            process = subprocess.Popen(self._command, cwd=self._folder, env=self._environment, stdout=file, stderr=file)
+            process = subprocess.Popen(self._command, cwd=self._folder, stdout=file, stderr=file)
         self.all.append(process)
-        while "Working for" not in log.read_text():
+        while "Working" not in log.read_text():
             if process.poll() is not None:
                 sys.exit(f"A worker did not start:\n{log.read_text()}")
             await asyncio.sleep(0.05)
@@ -61,10 +62,12 @@ class Load:
     def __init__(self, host):
         self.acknowledged = {f"c{number}": [] for number in range(CONVERSATIONS)}
         self.answers, self._host, self._going = [], host, True
-        self._senders = asyncio.gather(*map(self._send, self.acknowledged))
+        self._senders = asyncio.gather(*(self._send(id, first) for first, id in enumerate(self.acknowledged)))
 
-    async def _send(self, id):
-        machine, orders = await self._host.open(id), (f"{id}-{number}" for number in itertools.count())
+    async def _send(self, id, first):
+        """Conversations count from different numbers, so that some are in a bulk order at any time."""
+        machine = await self._host.open(id)
+        orders = (f"{id}-{number}{'' if number % BULK_EVERY else BULK}" for number in itertools.count(first))
         while self._going:
             tickets = [await self._submit(machine, order) for order in itertools.islice(orders, 2)]
             for ticket in tickets:
@@ -155,6 +158,33 @@ async def strike(workers, postgres):
     return times
 
 
+async def wait_for_deliveries(store):
+    with suppress(TimeoutError):  # The audit reports what is still owed.
+        async with asyncio.timeout(30):
+            while await store.list(Query(owing=True)):
+                await asyncio.sleep(0.2)
+
+
+async def read_journals(store, ids):
+    """Those of the conversations, and those of their branches."""
+    parents = {id: await store.read(id) for id in ids}
+    keys = [f"{id}/{start.key}" for id in ids for start in audit.only(events.BranchStarted, parents[id])]
+    return parents, {id: await store.read(id) for id in keys}
+
+
+def report_takeovers(times, parents, children):
+    """Print them, and yield each fault that caught too little to show anything."""
+    for (fault, since), until in zip(times.items(), [*list(times.values())[1:], time.time()], strict=True):
+        turns, branches = (audit.takeovers(journals.values(), since, until) for journals in (parents, children))
+        moved = f"After the {fault}: {len(turns)} turns and {len(branches)} branches changed owner"
+        if fault not in ("kill -9", "freeze"):
+            print(moved)
+        elif turns and branches:
+            print(f"{moved}, the last in {against(max(turns + branches), TAKEOVER_TARGET, 's')}")
+        else:
+            yield f"{moved}, so the drill shows too little about it"
+
+
 async def drill(postgres, temporal, folder):
     workers = Workers(postgres.url(), temporal.address, folder)
     try:
@@ -165,27 +195,33 @@ async def drill(postgres, temporal, folder):
             await measure_throughput(load, workers, postgres, temporal)
             times = await strike(workers, postgres)
             await load.stop()
-            journals = {id: await host.store.read(id) for id in load.acknowledged}
+            await wait_for_deliveries(host.store)
+            parents, children = await read_journals(host.store, load.acknowledged)
         size = services.execute(postgres.url(), "SELECT pg_total_relation_size('agent_fsm.appends')")[0][0]
-        survived = all(process.poll() is None for process in workers.all[1:])
+        killed, *others = workers.all
+        survived = all(process.poll() is None for process in others)
     finally:
         workers.close()
 
-    charges = (folder / LEDGER).read_text().split()
-    breaches = audit(load.acknowledged, journals, charges) + ([] if survived else ["a worker died unasked"])
-    for (fault, since), until in zip(times.items(), [*list(times.values())[1:], time.time()], strict=True):
-        taken = takeovers(journals, since, until)
-        if fault not in ("kill -9", "freeze"):
-            print(f"After the {fault}: {len(taken)} turns changed owner")
-        elif taken:
-            last = against(max(taken), TAKEOVER_TARGET, "s")
-            print(f"After the {fault}: {len(taken)} turns taken over, the last in {last}")
-        else:
-            breaches.append(f"no turn was taken over after the {fault}, so the drill shows nothing about it")
+    charges = (folder / CHARGES).read_text().split()
+    lines = (folder / DELIVERIES).read_text().splitlines()
+    deliveries = [each for line in lines if (each := audit.Delivery(*json.loads(line))).conversation_id in parents]
+    breaches = [
+        *audit.check_turns(load.acknowledged, parents),
+        *audit.check_charges(parents | children, charges),
+        *audit.check_branches(load.acknowledged, parents),
+        *audit.check_deliveries(load.acknowledged, deliveries, killed.pid),
+        *report_takeovers(times, parents, children),
+        *([] if survived else ["a worker died unasked"]),
+    ]
     sent = sum(map(len, load.acknowledged.values()))
-    print(f"{sent} messages acknowledged, {len(charges)} charges, {size / sent / 1000:.1f} KB of journal per turn")
+    repeats = len(deliveries) - len({delivery.message_id for delivery in deliveries})
+    print(f"{sent} messages acknowledged, {len(children)} branches, {len(charges)} charges")
+    print(f"{len(deliveries)} deliveries, of which {repeats} were repeats")
+    print(f"{size / sent / 1000:.1f} KB of journal per turn")
     print(f"{os.cpu_count()} cores; load average {os.getloadavg()[0]:.1f} at the end")
-    print("\n".join(f"FAILED: {breach}" for breach in breaches) or "None lost, none out of order, none charged twice.")
+    sound = "None lost, none out of order, none charged twice. Only deliveries that the kill cut off were repeated."
+    print("\n".join(f"FAILED: {breach}" for breach in breaches) or sound)
     return not breaches
 
 
