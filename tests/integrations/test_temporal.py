@@ -25,7 +25,7 @@ from agent_fsm import (
     events,
     tool,
 )
-from agent_fsm.integrations.temporal import TemporalHost, TemporalWorker, dispatch, heartbeats, worker, workflows
+from agent_fsm.integrations.temporal import TemporalHost, TemporalWorker, dispatch, heartbeats, polls, worker, workflows
 from agent_fsm.stores.postgres import PostgresStore, pool
 from agent_fsm.testing import ScriptedModel, call
 from tests import services
@@ -202,7 +202,8 @@ def timed(after):
     return Workflow([State("Open"), State("Waiting"), State("Late", final=True)], moves)
 
 
-async def test_a_deadline_is_a_temporal_timer_and_needs_no_client(cluster):
+async def test_a_deadline_is_a_temporal_timer_and_needs_no_client(cluster, monkeypatch):
+    monkeypatch.setattr(polls, "_LULL", 1000)  # Or a spare dispatch might come before the timer.
     agent = agent_for(workflow=timed(1.5))
     async with cluster.worker(agent):
         async with cluster.client(agent) as host:

@@ -12,13 +12,13 @@ from typing import Any, Self
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import PollerBehaviorAutoscaling
 from temporalio.worker import Worker as Poller
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.core.errors import AgentError, ConfigurationError
 from agent_fsm.integrations.temporal import heartbeats
 from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
+from agent_fsm.integrations.temporal.polls import POLLS, SparePolls
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
 from agent_fsm.log import log
 from agent_fsm.runtime.courier import OnReply
@@ -26,9 +26,6 @@ from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.postgres import PostgresStore
 
 SWEEP_SECONDS = 30.0
-_POLLS = PollerBehaviorAutoscaling(minimum=1, initial=1, maximum=16)
-"""One poll fetches one turn for each round trip. That is too few under load, and a dead worker's turns then wait behind
-a backlog. But each poll that a frozen worker has left open swallows an attempt, so there are more only under load."""
 
 
 class TemporalWorker:
@@ -56,6 +53,7 @@ class TemporalWorker:
         self._heartbeat_timeout = heartbeats.HeartbeatTimeout(heartbeat)
         self._dispatcher = TemporalDispatcher(agent, store, temporal)
         self._host = AgentHost(agent, store=store, on_reply=on_reply, max_turns=max_turns, dispatcher=self._dispatcher)
+        self._spare_polls = SparePolls(self._dispatcher.dispatch)
         self._max_turns = max_turns
         self._grace = grace
         self._stop_by = 0.0
@@ -67,6 +65,7 @@ class TemporalWorker:
             await self._dispatcher.start_sweeper(SWEEP_SECONDS)
             stack.callback(asyncio.create_task(self._keep_sweeper()).cancel)
             await stack.enter_async_context(self._poller())
+            stack.callback(asyncio.create_task(self._spare_polls.use_up_in_lulls()).cancel)
             self._stack = stack.pop_all()
         return self
 
@@ -98,16 +97,18 @@ class TemporalWorker:
             interceptors=[self._heartbeat_timeout],
             max_heartbeat_throttle_interval=heartbeats.SHORTEST,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-            activity_task_poller_behavior=_POLLS,
+            activity_task_poller_behavior=POLLS,
         )
 
     @activity.defn(name=TURN)
     async def _turn(self, id: str) -> float | None:
         """Run one turn, if one is owed. Return the seconds until there is more to do, or None if nothing is due."""
+        info = activity.info()
+        self._spare_polls.note_turn(id, info.started_time - info.current_attempt_scheduled_time)
         async with _attempt(id):
             # The host reads who has the turn before it asks this, and takes the turn only if that
             # has not changed. So a worker that wakes from a freeze is refused, or loses that race.
-            may_take = partial(self._dispatcher.is_current_attempt, activity.info().task_token)
+            may_take = partial(self._dispatcher.is_current_attempt, info.task_token)
             return await self._host.run_turn(id, may_take)
 
     @activity.defn(name=SWEEP)
