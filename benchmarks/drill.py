@@ -6,7 +6,6 @@ settings for the Temporal server, as KEY=VALUE.
 
 import asyncio
 import itertools
-import json
 import os
 import signal
 import statistics
@@ -24,7 +23,7 @@ from agent_fsm import AgentError, AgentHost, Query, errors, events  # noqa: E402
 from agent_fsm.integrations.temporal import TemporalHost  # noqa: E402
 from agent_fsm.stores.postgres import PostgresStore  # noqa: E402
 from benchmarks import drill_audit as audit  # noqa: E402
-from benchmarks.drill_agent import BULK, CHARGES, DELIVERIES, agent  # noqa: E402
+from benchmarks.drill_agent import BULK, CHARGES, DELIVERIES, agent, records  # noqa: E402
 from tests import services  # noqa: E402
 
 CONVERSATIONS = 200
@@ -49,6 +48,15 @@ class Workers:
                 sys.exit(f"A worker did not start:\n{log.read_text()}")
             await asyncio.sleep(0.05)
         return process
+
+    async def wait_for_branch(self, process):
+        """Wait until a branch begins a charge in this worker, so that a fault catches one."""
+        path = self._folder / CHARGES
+        before, give_up = len(records(path)), time.monotonic() + WATCH
+        while time.monotonic() < give_up:
+            if any(BULK in order and pid == process.pid for order, pid in records(path)[before:]):
+                return
+            await asyncio.sleep(0.1)
 
     def close(self):
         for process in self.all:
@@ -141,11 +149,13 @@ async def measure_throughput(load, workers, postgres, temporal):
 async def strike(workers, postgres):
     """Deal the faults, and say when each began."""
     first, second = workers.all
+    await workers.wait_for_branch(first)
     times = {"kill -9": time.time()}
     first.kill()
     await asyncio.sleep(WATCH)
     await workers.start()
     await asyncio.sleep(3)
+    await workers.wait_for_branch(second)
     times["freeze"] = time.time()
     second.send_signal(signal.SIGSTOP)
     await asyncio.sleep(WATCH)
@@ -203,9 +213,8 @@ async def drill(postgres, temporal, folder):
     finally:
         workers.close()
 
-    charges = (folder / CHARGES).read_text().split()
-    lines = (folder / DELIVERIES).read_text().splitlines()
-    deliveries = [each for line in lines if (each := audit.Delivery(*json.loads(line))).conversation_id in parents]
+    charges = [order for order, _ in records(folder / CHARGES)]
+    deliveries = [audit.Delivery(id, *rest) for id, *rest in records(folder / DELIVERIES) if id in parents]
     breaches = [
         *audit.check_turns(load.acknowledged, parents),
         *audit.check_charges(parents | children, charges),

@@ -21,9 +21,14 @@ BULK = "-bulk"
 """An order that ends in this is split into parts, which branches charge side by side."""
 
 
-def record(name, line):
+def record(name, *values):
     with Path(name).open("a") as file:
-        file.write(f"{line}\n")
+        file.write(json.dumps([*values, os.getpid()]) + "\n")
+
+
+def records(path):
+    """Each ends with the process that made it. A line that is still being written is left out."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
 
 
 async def charge(order: str) -> str:
@@ -34,7 +39,7 @@ async def charge(order: str) -> str:
 
 
 async def deliver(conversation_id, reply):
-    record(DELIVERIES, json.dumps([conversation_id, reply.message_id, reply.text, os.getpid()]))
+    record(DELIVERIES, conversation_id, reply.message_id, reply.text)
     await asyncio.sleep(0.1)  # Likewise.
 
 

@@ -5,7 +5,7 @@ import pytest
 from agent_fsm import AgentHost, events
 from benchmarks import drill_audit as audit
 from benchmarks.drill import read_journals
-from benchmarks.drill_agent import CHARGES, agent, parts_of
+from benchmarks.drill_agent import CHARGES, agent, parts_of, records
 
 ORDERS = ["a", "b-bulk"]
 KILLED, ALIVE = 1, 2
@@ -26,7 +26,7 @@ async def test_the_audit_of_journals(tmp_path, monkeypatch):
     ]:
         assert list(audit.check_turns({"c": sent}, parents)) == breaches
 
-    charges = sorted((tmp_path / CHARGES).read_text().split())
+    charges = sorted(order for order, _ in records(tmp_path / CHARGES))
     for charged, breaches in [
         (charges, []),
         ([*charges, "a"], ["a was charged 2 times"]),
