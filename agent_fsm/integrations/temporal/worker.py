@@ -12,12 +12,13 @@ from typing import Any, Self
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import PollerBehaviorSimpleMaximum
 from temporalio.worker import Worker as Poller
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.core.errors import AgentError, ConfigurationError
+from agent_fsm.integrations.temporal import heartbeats
 from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
+from agent_fsm.integrations.temporal.polls import POLLS, SparePolls
 from agent_fsm.integrations.temporal.workflows import SWEEP, TURN, ConversationWorkflow, SweepWorkflow
 from agent_fsm.log import log
 from agent_fsm.runtime.courier import OnReply
@@ -25,7 +26,6 @@ from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.postgres import PostgresStore
 
 SWEEP_SECONDS = 30.0
-_BEAT = 1.0
 
 
 class TemporalWorker:
@@ -36,6 +36,7 @@ class TemporalWorker:
         on_reply: As for an `AgentHost`.
         max_turns: Turns that may run at once.
         grace: Seconds that running turns and deliveries get to finish on leaving. Another worker resumes the rest.
+        heartbeat: Seconds between a running turn's heartbeats. A longer time costs less, and delays a takeover.
     """
 
     def __init__(
@@ -47,9 +48,12 @@ class TemporalWorker:
         on_reply: OnReply | None = None,
         max_turns: int = 1000,
         grace: float = 25.0,
+        heartbeat: float = 1.0,
     ) -> None:
+        self._heartbeat_timeout = heartbeats.HeartbeatTimeout(heartbeat)
         self._dispatcher = TemporalDispatcher(agent, store, temporal)
         self._host = AgentHost(agent, store=store, on_reply=on_reply, max_turns=max_turns, dispatcher=self._dispatcher)
+        self._spare_polls = SparePolls(self._dispatcher.dispatch)
         self._max_turns = max_turns
         self._grace = grace
         self._stop_by = 0.0
@@ -61,6 +65,7 @@ class TemporalWorker:
             await self._dispatcher.start_sweeper(SWEEP_SECONDS)
             stack.callback(asyncio.create_task(self._keep_sweeper()).cancel)
             await stack.enter_async_context(self._poller())
+            stack.callback(asyncio.create_task(self._spare_polls.use_up_in_lulls()).cancel)
             self._stack = stack.pop_all()
         return self
 
@@ -89,19 +94,21 @@ class TemporalWorker:
             activities=[self._turn, self._sweep],
             max_concurrent_activities=self._max_turns,
             graceful_shutdown_timeout=timedelta(seconds=self._grace),
-            max_heartbeat_throttle_interval=timedelta(seconds=_BEAT),
+            interceptors=[self._heartbeat_timeout],
+            max_heartbeat_throttle_interval=heartbeats.SHORTEST,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-            # Each poll that a frozen worker has left open swallows one attempt, and so adds a timeout to a takeover.
-            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            activity_task_poller_behavior=POLLS,
         )
 
     @activity.defn(name=TURN)
     async def _turn(self, id: str) -> float | None:
         """Run one turn, if one is owed. Return the seconds until there is more to do, or None if nothing is due."""
+        info = activity.info()
+        self._spare_polls.note_turn(id, info.started_time - info.current_attempt_scheduled_time)
         async with _attempt(id):
             # The host reads who has the turn before it asks this, and takes the turn only if that
             # has not changed. So a worker that wakes from a freeze is refused, or loses that race.
-            may_take = partial(self._dispatcher.is_current_attempt, activity.info().task_token)
+            may_take = partial(self._dispatcher.is_current_attempt, info.task_token)
             return await self._host.run_turn(id, may_take)
 
     @activity.defn(name=SWEEP)
@@ -115,13 +122,7 @@ class TemporalWorker:
 @asynccontextmanager
 async def _attempt(id: str | None) -> AsyncIterator[None]:
     """Heartbeat whatever the activity is waiting for, so that a database that is away costs no worker its turn."""
-
-    async def beat() -> None:
-        while True:
-            await asyncio.sleep(_BEAT)
-            activity.heartbeat()
-
-    beating = asyncio.create_task(beat())
+    beating = asyncio.create_task(heartbeats.keep_beating())
     try:
         yield
     except AgentError as error:
