@@ -18,6 +18,8 @@ class RequestLog:
     tools: Numbers = ()
     options: int | None = None
     messages: tuple[Shown, ...] = WHOLE_HISTORY
+    numbered_tools: tuple[object, Numbers] | None = field(default=None, compare=False)
+    """A tuple of tools that are all stored, and their numbers. Most requests offer the same one."""
 
     def apply(self, record: RequestRecord) -> None:
         for text in record.texts or ():

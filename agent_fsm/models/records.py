@@ -44,7 +44,11 @@ def record_of(
         return new.setdefault(text, last.count + len(new)) if known is None else known
 
     instructions = _ranges(map(number, _paragraphs(request.instructions)))
-    tools = _ranges([number(tool.as_json) for tool in request.tools])
+    if last.numbered_tools and last.numbered_tools[0] is request.tools:
+        tools = last.numbered_tools[1]
+    else:
+        tools = _ranges([number(tool.as_json) for tool in request.tools])
+        last.numbered_tools = None if new else (request.tools, tools)
     options = number(_options(model, request))
     history, messages = conversation.transcript.messages, WHOLE_HISTORY
     if request.messages is not history:
