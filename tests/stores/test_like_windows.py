@@ -21,7 +21,7 @@ class Policy(asyncio.DefaultEventLoopPolicy):
     _loop_factory = ProactorEventLoop
 
 class Worker:
-    def __init__(self, agent, *, store, temporal):
+    def __init__(self, agent, *, store, temporal, heartbeat):
         self.store = store
     async def __aenter__(self):
         await self.store.identity()
