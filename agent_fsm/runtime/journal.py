@@ -129,10 +129,16 @@ class Journal:
         conversation = self.conversation
         if not (self.is_loaded and conversation.seq):
             return False
-        infos = await self._store.list(Query(id=self.id), limit=1)
+        async with self._lock:
+            infos = await self._store.list(Query(id=self.id), limit=1)
         return any(
             (info.seq, info.updated) == (conversation.seq, conversation.time) for info in infos
         )
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is waiting for the store, whose answer may be older than a notice that comes first."""
+        return self._lock.locked()
 
     def is_news(self, seq: int) -> bool:
         """Whether a notice that the stored journal ends at `seq` is about another host's change."""

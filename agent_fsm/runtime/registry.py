@@ -161,7 +161,8 @@ class Registry:
 
     def _follow(self, session: Session) -> None:
         """A session that nobody is looking at or working on catches up when it is next opened."""
-        if not session.is_closed and (session.machine or session.scheduler.is_active):
+        is_in_use = session.machine or session.scheduler.is_active or session.journal.is_busy
+        if is_in_use and not session.is_closed:
             self.loop.spawn_chore(partial(session.delivery.retry_store, session.refresh))
 
     async def _fire_deadline(self, info: ConversationInfo) -> bool:

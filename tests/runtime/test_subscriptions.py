@@ -4,8 +4,18 @@ import weakref
 
 import pytest
 
-from agent_fsm import AssistantMessage, ModelError, ReasoningDelta, TextDelta, TransientModelError, errors, events
-from tests.support import Gate, echo, journal, machine_for
+from agent_fsm import (
+    AgentHost,
+    AssistantMessage,
+    MemoryStore,
+    ModelError,
+    ReasoningDelta,
+    TextDelta,
+    TransientModelError,
+    errors,
+    events,
+)
+from tests.support import Gate, agent_for, echo, journal, machine_for, texts, until
 
 
 async def test_a_subscription_starts_when_it_is_made_and_ends_with_closed():
@@ -98,3 +108,39 @@ async def test_a_stream_raises_when_its_turn_fails_after_giving_the_events():
             async for event in stream:
                 seen.append(event)
     assert seen[-1].trigger == "recover"
+
+
+@pytest.mark.parametrize("is_in_memory", [False, True])
+async def test_what_another_host_appends_while_a_conversation_is_being_opened_is_not_missed(is_in_memory):
+    class SlowToAnswer(MemoryStore):
+        """What it has read is out of date by the time that it is heard."""
+
+        delay = None
+
+        async def _late(self, result):
+            delay, self.delay = self.delay, None
+            if delay:
+                await delay()
+            return result
+
+        async def read(self, *arguments, **options):
+            return await self._late(await super().read(*arguments, **options))
+
+        async def list(self, *arguments, **options):
+            return await self._late(await super().list(*arguments, **options))
+
+    store, model, reading = SlowToAnswer(), Gate(), Gate()
+    agent = agent_for([model, "Done."])
+    async with AgentHost(agent, store=store) as worker, AgentHost(agent, store=store) as reader:
+        ticket = await (await worker.open("c")).submit("Go.")
+        await model.reached.wait()
+        if is_in_memory:
+            await reader._open("c")  # With no machine, nothing follows the store for it.
+        store.delay = reading
+        opening = asyncio.create_task(reader.open("c"))
+        await reading.reached.wait()
+        model.open()
+        await ticket
+        reading.open()
+        machine = await opening
+        await until(lambda: texts(machine.history) == ["Go.", "Done."], seconds=5)
