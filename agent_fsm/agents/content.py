@@ -184,9 +184,9 @@ def _read_data_url(url: str) -> bytes:
     data = unquote_to_bytes(body)
     if not header.lower().endswith(";base64"):
         return data
-    data = data.translate(None, b" \t\r\n").rstrip(b"=")
+    data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
     try:
-        return base64.b64decode(data + b"=" * (-len(data) % 4), b"-_", validate=True)
+        return base64.b64decode(data, validate=True, padded=False)
     except ValueError as error:
         raise ValueError("its data URL is not valid base64") from error
 

@@ -57,6 +57,9 @@ class Keyboard:
     def _typed(self, prompt: str, draft: str) -> str | None:
         if readline := self._readline:
             readline.set_startup_hook(lambda: readline.insert_text(draft))
+            if draft and readline.backend == "editline":  # It can't begin a line with text.
+                readline.add_history(draft)
+                self._screen.say(("  The Up key gives you the present text to edit.", "dim"))
         else:
             self._screen.write(prompt)  # input() would put it among the answers on standard output.
         self.prompt = prompt

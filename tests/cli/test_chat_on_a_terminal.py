@@ -1,3 +1,4 @@
+import readline
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ from tests.wire_server import CUT, DONE, HANG, answer, chunk, stream, tool_calls
 
 CTRL_C, CTRL_D, CTRL_U = "\x03", "\x04", "\x15"
 PROMPT, QUESTION = "you> ", "[n]o: "
+GET_DRAFT = "\x1b[A" if readline.backend == "editline" else ""
 
 
 def test_text_streams_between_the_state_changes(shell, serve):
@@ -58,7 +60,7 @@ def test_what_the_model_says_stays_text(shell, serve):
     ("keys", "paid", "told"),
     [
         ({QUESTION: "y\n"}, "5\n", "Paid 5."),
-        ({QUESTION: "e\n", '{"amount":5}': CTRL_U + '{"amount": 3}\n'}, "3\n", "Paid 3."),
+        ({QUESTION: "e\n", "Arguments: ": GET_DRAFT, '{"amount":5}': "\x7f\x7f3}\n"}, "3\n", "Paid 3."),
         ({QUESTION: "n\n", "Reason": "Too dear.\n"}, "", "Too dear."),
     ],
 )

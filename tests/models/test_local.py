@@ -134,6 +134,7 @@ def hub(tmp_path):
         server.files, server.asked = [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
+        server.environment["HF_HUB_ETAG_TIMEOUT"] = str(10**9)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -337,7 +338,7 @@ def test_the_hub_is_asked_only_if_what_another_program_cached_is_not_enough(
 ):
     hub.files = ["README.md", "m-Q8_0.gguf", "m-Q4_K_M.gguf", *SHARDS]
     download = f"import huggingface_hub\nfor name in {cached}: huggingface_hub.hf_hub_download('owner/repo', name)"
-    start(download, **hub.environment).communicate()
+    start(download, **hub.environment | {"HF_HUB_ETAG_TIMEOUT": "10"}).communicate()
     hub.asked.clear()
     output, errors = start(FIND, f"owner/repo{quant}", **hub.environment).communicate()
     assert Path(output.strip()).match(found), errors

@@ -20,8 +20,11 @@ def location(request, tmp_path):
 
 @contextmanager
 def started(scenario, location):
-    """Give the first process, and the values that it and its children print. None may print an error."""
-    command = [sys.executable, "-m", "tests.stores.forking", scenario, location]
+    """Give the first process, and the values that it and its children print. None may print an error.
+
+    Python itself warns of every fork in a process that has threads.
+    """
+    command = [sys.executable, "-W", "ignore:This process", "-m", "tests.stores.forking", scenario, location]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], start_new_session=True, **pipes) as process:
         try:

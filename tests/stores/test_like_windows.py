@@ -10,15 +10,11 @@ import pytest
 PROGRAM = """
 import asyncio, sys, types
 import psycopg.connection_async
-from agent_fsm.cli import main
 
 class ProactorEventLoop(asyncio.SelectorEventLoop):
     def missing(self, *_):
         raise NotImplementedError
     add_reader = add_writer = add_signal_handler = missing
-
-class Policy(asyncio.DefaultEventLoopPolicy):
-    _loop_factory = ProactorEventLoop
 
 class Worker:
     def __init__(self, agent, *, store, temporal, heartbeat):
@@ -28,10 +24,11 @@ class Worker:
     async def __aexit__(self, *_):
         await asyncio.to_thread(sys.stdin.read)
 
-asyncio.set_event_loop_policy(Policy())
+asyncio.new_event_loop = asyncio.events.new_event_loop = ProactorEventLoop
 asyncio.ProactorEventLoop = ProactorEventLoop
 psycopg.connection_async.sys = types.SimpleNamespace(platform="win32")  # It then refuses that loop, as on Windows.
 sys.modules["agent_fsm.integrations.temporal"] = types.SimpleNamespace(TemporalWorker=Worker)
+from agent_fsm.cli import main
 main()
 """
 

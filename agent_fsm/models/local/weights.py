@@ -16,6 +16,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/[\w.-]+)(?<!\.gguf)(?::([\w.-]+))?", re.ASCII)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_DAY = 86_400
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.\w+$)")
 _SAFETENSORS = "model*.safetensors"
 _DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -42,7 +43,11 @@ def find_weights(spec: str) -> Path:
 def _from_hub(repository: str, quant: str | None) -> Path:
     with needs_extra("local"):
         import huggingface_hub as hub
+        from huggingface_hub import constants
         from huggingface_hub.errors import LocalEntryNotFoundError
+
+    # The client passes this to the system's poll, which overflows at 25 days. People set more to mean "never".
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _DAY)
 
     # The cache comes first, whichever program filled it. It may hold only a part of the repository.
     with suppress(LocalEntryNotFoundError, ConfigurationError):
