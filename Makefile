@@ -1,4 +1,4 @@
-# Each target makes the environment that it needs, in .venv. Python 3.11+ and make are all that it takes.
+# Each target makes the environment that it needs, in .venv. Python 3.15+ and make are all that it takes.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -40,5 +40,5 @@ $(VENV)/.demo $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "Python 3.15 or later is needed: make PYTHON=python3.15")'
 	$(PYTHON) -m venv $(VENV)

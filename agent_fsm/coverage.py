@@ -26,7 +26,7 @@ class StateTotals:
     resting: int = 0
     """Conversations that are here now."""
 
-    def __add__(self, other: "StateTotals") -> "StateTotals":
+    def __add__(self, other: StateTotals) -> StateTotals:
         return StateTotals(
             self.visits + other.visits,
             self.seconds + other.seconds,
@@ -58,7 +58,7 @@ class Coverage:
         """How often each move was made, between innermost states."""
         self._workflow = workflow
 
-    def add(self, other: "Iterable[ev.Event] | Coverage") -> None:
+    def add(self, other: Iterable[ev.Event] | Coverage) -> None:
         """Count one conversation's journal, or all that another Coverage has counted."""
         if not isinstance(other, Coverage):
             self._add_journal(other)

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+lazy import structlog  # It imports rich, which a program that logs nothing should not wait for.
+
 from agent_fsm.core import events as ev
 
 _logger = logging.getLogger("agent_fsm")
@@ -23,7 +25,6 @@ def bind_ids(conversation_id: str, turn_id: str) -> None:
 
 @cache
 def _structured() -> Any:
-    import structlog  # It imports rich, which a program that logs nothing should not wait for.
 
     def render(logger: Any, level: str, entry: Any) -> dict[str, Any]:
         """Put the fields in the message for plain handlers, and in the record for structured ones."""

@@ -5,9 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _PAUSE_SECONDS = 5
 """How long a fork waits for a loop that something is blocking."""
@@ -58,7 +56,7 @@ class LoopThread:
     def owns(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         return loop is not None and loop is self._loop
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Start a coroutine on the loop, from any thread."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 

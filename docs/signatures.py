@@ -96,7 +96,7 @@ def _class(kind: type) -> Iterator[str]:
     if kind.__name__ in GIVEN:
         del members["__init__"]
     constructor = [members.pop("__init__")] if "__init__" in members else []
-    yield f"class {kind.__name__}:" + ("" if constructor or members else " ...")
+    yield f"class {kind.__name__}{_type_parameters(_parse(kind))}:" + ("" if constructor or members else " ...")
     yield from (textwrap.indent(member, "    ") for member in [*constructor, *members.values()])
 
 
@@ -134,12 +134,16 @@ def _signature(node: Function) -> str:
     if {"property", "cached_property"} & {*decorators}:
         return f"{node.name}: {returns}  # property"
     head = "".join(f"@{each}\n" for each in decorators if each in ("classmethod", "overload", "asynccontextmanager"))
-    head += f"{'async ' if isinstance(node, ast.AsyncFunctionDef) else ''}def {node.name}("
+    head += f"{'async ' if isinstance(node, ast.AsyncFunctionDef) else ''}def {node.name}{_type_parameters(node)}("
     parameters = [re.sub("^(.*?: .*?)=", r"\1 = ", each) for each in _split(ast.unparse(node.args))]
     line = f"{head}{', '.join(parameters)}) -> {returns}: ..."
     if len(line) <= WIDTH:
         return line
     return "\n".join([head, *(f"    {each}," for each in parameters), f") -> {returns}: ..."])
+
+
+def _type_parameters(node: ast.ClassDef | Function) -> str:
+    return f"[{', '.join(map(ast.unparse, node.type_params))}]" if node.type_params else ""
 
 
 def _split(parameters: str) -> list[str]:

@@ -4,9 +4,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Generic, NoReturn, Self
-
-from typing_extensions import TypeForm, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeForm
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Hooks, as_hooks
@@ -23,8 +21,6 @@ from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import Wrapper
 from agent_fsm.models.base import Model, ModelSettings
 from agent_fsm.models.providers import resolve_model
-
-Output = TypeVar("Output", default=None)
 
 MAX_NAME_CHARS = 512
 
@@ -45,7 +41,7 @@ _KINDS: dict[str, Any] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Agent(Generic[Output]):
+class Agent[Output = None]:
     """A model with its instructions, tools and policies. It is immutable, and any number of machines share it."""
 
     model: Model | str

@@ -7,14 +7,16 @@ import stat
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias, TypeGuard
+from typing import NamedTuple, TypeGuard
 from urllib.parse import unquote_to_bytes
+
+lazy from bs4 import UnicodeDammit
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import InputError
 from agent_fsm.core.messages import well_formed
 
-Source: TypeAlias = str | os.PathLike[str] | bytes
+type Source = str | os.PathLike[str] | bytes
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FILE_BYTES = 50 * 2**20
@@ -137,7 +139,6 @@ def _document(read: _Read) -> Attachment:
 
 
 def _decode(data: bytes) -> str:
-    from bs4 import UnicodeDammit
 
     # It goes by a byte order mark first. Latin-1 takes any bytes, so it never has to guess.
     return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Generic, cast
-
-from typing_extensions import TypeVar
+from typing import Any, cast
+lazy from uuid import NAMESPACE_OID, uuid5
 
 from agent_fsm.agents.schemas import OutputType
 from agent_fsm.core.conversation import Conversation
@@ -16,10 +15,7 @@ from agent_fsm.core.turn import Turn
 from agent_fsm.core.workflow.data import Draft
 from agent_fsm.core.workflow.definition import Workflow
 
-Deps = TypeVar("Deps", default=Any)
-Data = TypeVar("Data", default=Any)
-
-NOT_OPEN = object()
+NOT_OPEN = sentinel("NOT_OPEN")
 """Stands for the value of an `open_deps` that is not open."""
 
 
@@ -49,7 +45,7 @@ class Scope:
         return self.draft.changes(conversation.data, self.turn.id) if self.draft else []
 
 
-class Context(Generic[Deps, Data]):
+class Context[Deps = Any, Data = Any]:
     """A tool gets one by having a parameter of this type, which the model never sees."""
 
     __slots__ = ("_scope",)
@@ -94,7 +90,6 @@ class Context(Generic[Deps, Data]):
     @property
     def idempotency_key(self) -> str:
         """A UUID that is the same whenever this call or action runs again, and differs for any other."""
-        from uuid import NAMESPACE_OID, uuid5
 
         on_key, self._scope.on_key = self._scope.on_key, None
         if on_key:

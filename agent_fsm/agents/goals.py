@@ -2,21 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
+
+lazy from pydantic import BaseModel
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.tools import tool
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import State, Transition
 
-if TYPE_CHECKING:
-    from pydantic import BaseModel
 
-Data = TypeVar("Data", bound="BaseModel")
-Step = TypeVar("Step")
-
-
-def goal(
+def goal[Data: BaseModel, Step](
     data: type[Data],
     step: type[Step],
     *,

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.reply import Reply
@@ -25,9 +25,7 @@ class Deny:
     reason: str
 
 
-T = TypeVar("T")
-
-Verdict: TypeAlias = T | Cancel | Deny | Awaitable[T | Cancel | Deny | None] | None
+type Verdict[T] = T | Cancel | Deny | Awaitable[T | Cancel | Deny | None] | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -3,12 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import unquote
 
 from pydantic_core import to_json
 
-Node: TypeAlias = dict[str, Any]
+type Node = dict[str, Any]
 
 BRANCHES = ("anyOf", "oneOf", "allOf")
 _NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs"}
@@ -28,7 +28,7 @@ def resolve(root: Mapping[str, Any], reference: str) -> Node:
         for part in pointer.split("/")[1:]:
             key = unquote(part).replace("~1", "/").replace("~0", "~")
             node = node[int(key) if isinstance(node, list) else key]
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         return {}
     is_local = not document and pointer[:1] in ("", "/")
     return dict(node) if is_local and isinstance(node, Mapping) else {}
@@ -70,7 +70,7 @@ def normalise(schema: Mapping[str, Any]) -> Node:
     """Inline the references that are not recursive, and give every array its `items`."""
     try:
         return _Inliner(schema, len(to_json(schema)) + _MAX_GROWTH).run()
-    except (OverflowError, RecursionError):
+    except OverflowError, RecursionError:
         return _Inliner(schema, None).run()
 
 

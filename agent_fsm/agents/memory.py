@@ -1,11 +1,10 @@
 """Memory policies: what of the history a model is shown. They never change what is kept."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
+from agent_fsm.core.annotations import signature_of, takes
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.transcript import NO_TRIM, Transcript, Trim
 from agent_fsm.core.view import TOKEN_BYTES, View, size_of
@@ -49,19 +48,17 @@ class Summary:
             raise ConfigurationError("A Summary's after_tokens and keep_turns can't be negative.")
 
 
-Memory: TypeAlias = Window | Summary | Callable[..., Any] | None
+type Memory = Window | Summary | Callable[..., Any] | None
 
 
 def takes_context(function: Callable[..., Any]) -> bool:
     """Whether a memory function takes the context before the messages."""
-    signature = inspect.signature(function)
-    for arguments in (["messages"], ["context", "messages"]):
-        with suppress(TypeError):
-            signature.bind(*arguments)
-            return "context" in arguments
-    raise ConfigurationError(
-        f"A memory function takes (messages) or (context, messages), not {signature}."
-    )
+    if not (takes(function, 1) or takes(function, 2)):
+        raise ConfigurationError(
+            "A memory function takes (messages) or (context, messages), "
+            f"not {signature_of(function)}."
+        )
+    return not takes(function, 1)
 
 
 def recall(transcript: Transcript, memory: Memory) -> View:

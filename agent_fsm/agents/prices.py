@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from agent_fsm.core import price_list
 from agent_fsm.core.bills import UNKNOWN, Bill
@@ -86,7 +86,7 @@ class ListPrice(NamedTuple):
         return vendor is None or price_list.find_model(vendor, self.names) is None
 
 
-Prices: TypeAlias = Mapping[str, Price | str]
+type Prices = Mapping[str, Price | str]
 """By a model's name: its price, or the listed model whose price it has, such as "openai:gpt-5-mini"."""
 
 _FREE = Price(0, 0, search=0)

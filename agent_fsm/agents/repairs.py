@@ -32,7 +32,7 @@ def repair(text: str, schema: Mapping[str, Any]) -> str:
     """
     try:
         value = from_json(text)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return text
     repaired = _repair(value, [schema], schema)
     return text if repaired == value else to_json(repaired).decode()
@@ -118,7 +118,7 @@ def _containers(text: str, *, takes_lists: bool) -> list[str] | None:
     while opening := _OPENING.search(text, end):
         try:
             value, end = json.JSONDecoder().raw_decode(text, opening.start())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             if not opening["maybe"]:
                 return None
             end = opening.end()

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from typing import Any
 
 from pydantic_core import ValidationError
-from typing_extensions import TypeVar
 
 from agent_fsm.agents.schemas import OutputType
 from agent_fsm.core.conversation import Conversation
@@ -15,11 +14,9 @@ from agent_fsm.core.messages import NO_USAGE, Citation, Message, ToolResult, Usa
 from agent_fsm.core.turn import Answer
 from agent_fsm.core.workflow.data import describe
 
-Output = TypeVar("Output", default=None, covariant=True)
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reply(Generic[Output]):
+class Reply[Output = None]:
     """The answer to a message, or word that it is paused. As a string it is its text."""
 
     status: Status

@@ -45,7 +45,7 @@ def _render_builtin(value: object, limit: int | None) -> Rendered | None:
         # Marshal refuses what to_json would get wrong, such as a named tuple or an endless iterator.
         marshal.dumps(value)  # type: ignore[arg-type]
         return Rendered(clip(_json(value), limit))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeAlias, get_origin
+from typing import Any, get_origin
 
 from pydantic_core import to_json
 
@@ -21,7 +21,7 @@ from agent_fsm.core.workflow.parts import History, State, Transition
 from agent_fsm.models.base import Model, ModelSettings, Schema
 from agent_fsm.models.providers import resolve_model
 
-Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
+type Instructions = str | Callable[[Context], str | Awaitable[str]]
 
 _SETTINGS = ("needs_approval", "idempotent", "timeout")
 
@@ -33,7 +33,7 @@ class Toolset:
     sources: tuple[ToolSource, ...] = ()
 
     @classmethod
-    def of(cls, tools: Iterable[Tool[..., Any] | ToolSource]) -> "Toolset":
+    def of(cls, tools: Iterable[Tool[..., Any] | ToolSource]) -> Toolset:
         by_name: dict[str, Tool[..., Any]] = {}
         sources = []
         for item in tools:

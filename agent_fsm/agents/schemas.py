@@ -1,46 +1,31 @@
 """From a Python type to a JSON Schema for the model, and from the model's JSON back to the type."""
 
-import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache, partial
 from inspect import isfunction
-from typing import (
-    Annotated,
-    Any,
-    Generic,
-    Literal,
-    TypeAlias,
-    TypeVar,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic_core import ValidationError, from_json, to_json
+lazy from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+lazy from pydantic.json_schema import GenerateJsonSchema
 
 from agent_fsm.agents.json_schemas import Node, normalise, options, strict_form
 from agent_fsm.agents.repairs import find_json, repair
+from agent_fsm.core.annotations import types_in
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.models.base import Schema
 
-T = TypeVar("T")
 
-_ADAPTING = threading.RLock()
-
-
-class Validator(Generic[T]):
+class Validator[T]:
     """A type, with its normalised JSON Schema. `names` are what its quoted annotations may use."""
 
     def __init__(self, kind: Any, name: str, names: Mapping[str, Any] | None = None) -> None:
-        from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 
         config: Any = {"allow_inf_nan": False} if isfunction(kind) else None
         try:
-            with _any_typed_dict():
-                adapter = _in_empty_frame(partial(TypeAdapter, kind, config=config))
-                _in_empty_frame(partial(adapter.rebuild, _types_namespace=dict(names or {})))
+            adapter = _in_empty_frame(partial(TypeAdapter, kind, config=config))
+            _in_empty_frame(partial(adapter.rebuild, _types_namespace=dict(names or {})))
             self.json_schema = normalise(adapter.json_schema(schema_generator=_generator()))
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise ConfigurationError(
@@ -65,7 +50,7 @@ class Validator(Generic[T]):
         return repair(text, self.json_schema)
 
 
-class Shape(Generic[T]):
+class Shape[T]:
     """The type of an answer. Servers want an object, so any other is asked for as one's only property."""
 
     def __init__(self, kind: Any, name: str) -> None:
@@ -100,20 +85,16 @@ class Shape(Generic[T]):
         return self._validator.parse(text)
 
 
-OutputType: TypeAlias = Callable[[str | None], Shape[Any] | None]
+type OutputType = Callable[[str | None], Shape[Any] | None]
 """The type of the answers that an agent gives in a workflow state, or with no workflow."""
 
 
 def annotated_texts(annotation: Any) -> Iterator[str]:
     """The plain text in `Annotated`, at any depth, which pydantic ignores."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        notes = (getattr(note, "documentation", note) for note in arguments[1:])
-        yield from (note for note in notes if isinstance(note, str))
-        arguments = arguments[:1]
-    if origin is not Literal:
-        for argument in arguments:
-            yield from annotated_texts(argument)
+    for kind in types_in(annotation):
+        if get_origin(kind) is Annotated:
+            notes = (getattr(note, "documentation", note) for note in get_args(kind)[1:])
+            yield from (note for note in notes if isinstance(note, str))
 
 
 def add_description(node: Node, *texts: str) -> None:
@@ -126,29 +107,8 @@ def _in_empty_frame(function: Callable[[], Any]) -> Any:
     return eval("__function()", {"__function": function})
 
 
-@contextmanager
-def _any_typed_dict() -> Iterator[None]:
-    """Let pydantic take typing.TypedDict on Python 3.11, wherever it is nested.
-
-    It refuses only because such a class forgets its bases, and so any pydantic settings on them.
-    """
-    if sys.version_info >= (3, 12):
-        yield
-        return
-    from pydantic._internal import _generate_schema
-
-    with _ADAPTING:
-        settings = vars(_generate_schema)
-        before, settings["_SUPPORTS_TYPEDDICT"] = settings.get("_SUPPORTS_TYPEDDICT"), True
-        try:
-            yield
-        finally:
-            settings["_SUPPORTS_TYPEDDICT"] = before
-
-
 @cache
 def _generator() -> Any:
-    from pydantic.json_schema import GenerateJsonSchema
 
     class Generator(GenerateJsonSchema):
         def field_title_should_be_set(self, schema: Any) -> bool:

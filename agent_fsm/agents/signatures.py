@@ -3,17 +3,21 @@
 import inspect
 import re
 import sys
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from types import FrameType, SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_origin, get_type_hints
+
+lazy import docstring_parser
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.json_schemas import as_parameters
 from agent_fsm.agents.repairs import repair
 from agent_fsm.agents.schemas import Validator, add_description, annotated_texts
+from agent_fsm.core.annotations import signature_of, types_in
 from agent_fsm.models.base import Schema
 
 _HEADING = r"^ *(?:Args|Arguments|Params|Parameters):? *(?:\n *-+ *)?$"
@@ -51,9 +55,9 @@ def read_signature(
     if isinstance(function, partial):
         bound = function.keywords
         # After update_wrapper, a partial would report the parameters that it has filled.
-        signature = inspect.signature(partial(function.func, *function.args))
+        signature = signature_of(partial(function.func, *function.args))
     else:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
 
     offered, context_parameter = [], None
     for parameter in signature.parameters.values():
@@ -129,9 +133,7 @@ def local_names(function: Callable[..., Any]) -> dict[str, Any]:
                 names |= {base.__name__: base} | members
     names |= {each.__name__: each for each in getattr(source, "__type_params__", ())}
     # The rest is let go, so that a tool does not keep its maker's variables alive.
-    written = ""
-    with suppress(NameError):
-        written = str(list(getattr(source, "__annotations__", {}).values()))
+    written = " ".join(get_annotations(source, format=Format.STRING).values())
     words = set(re.findall(r"\w+", written))
     return {key: value for key, value in names.items() if key in words or inspect.isclass(value)}
 
@@ -150,6 +152,8 @@ def _resolve(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
         return get_type_hints(holder, names, {}, include_extras=True)["it"]
     except NameError:
         # A Context's own parameters may be names that only a type checker imports.
+        if _is_context(annotation):
+            return Context
         for first, *rest in (path.split(".") for path in re.findall(r"[\w.]+", str(annotation))):
             if reduce(lambda at, key: getattr(at, key, None), rest, names.get(first)) is Context:
                 return Context
@@ -157,8 +161,7 @@ def _resolve(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
 
 
 def _is_context(annotation: Any) -> bool:
-    is_itself = annotation is Context or get_origin(annotation) is Context
-    return is_itself or any(map(_is_context, get_args(annotation)))
+    return any((get_origin(each) or each) is Context for each in types_in(annotation))
 
 
 def _docstring(function: Any) -> str:
@@ -180,7 +183,6 @@ def _split_docstring(text: str, names: Collection[str | None]) -> tuple[str, dic
 
     Entries are cut out of the text as written, because the parser drops what it does not know.
     """
-    import docstring_parser
 
     notes = {}
     heading = re.search(_HEADING, text, re.MULTILINE)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, overload
 
 from agent_fsm.agents.signatures import Signature as Signature
 from agent_fsm.agents.signatures import local_names, read_signature, with_repairs
@@ -13,14 +13,11 @@ from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.workflow.checks import TOOL_NAME
 from agent_fsm.core.workflow.parts import Wrapper
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-NeedsApproval: TypeAlias = bool | Callable[[Mapping[str, Any]], object]
+type NeedsApproval = bool | Callable[[Mapping[str, Any]], object]
 
 
 @dataclass(frozen=True, eq=False)
-class Tool(Wrapper, Generic[P, R]):
+class Tool[**P, R](Wrapper):
     """A function with its settings. Calling it calls the function."""
 
     function: Callable[P, R]
@@ -51,7 +48,7 @@ class Tool(Wrapper, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
         return (
             self
             if instance is None
@@ -94,7 +91,7 @@ class ToolSource(Protocol):
 
 
 @overload
-def tool(
+def tool[**P, R](
     function: Callable[P, R],
     /,
     *,
@@ -107,7 +104,7 @@ def tool(
 
 
 @overload
-def tool(
+def tool[**P, R](
     *,
     name: str | None = None,
     description: str | None = None,

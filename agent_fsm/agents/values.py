@@ -95,7 +95,7 @@ class Reader:
                 data.append(await self.read(item, hide_secrets))
         return data
 
-    async def _items(self, source: Any) -> AsyncGenerator[Any, None]:
+    async def _items(self, source: Any) -> AsyncGenerator[Any]:
         """A generator is closed here, so that its clean-up runs where it did."""
         if self._on_loop and isinstance(source, AsyncIterable):
             try:

@@ -1,8 +1,8 @@
 """The commands and their options. Each imports what it needs when it runs, so that --help is quick."""
 
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
+lazy import asyncio
 
 import typer
 from typer import Argument, Option
@@ -36,12 +36,6 @@ Labels = Annotated[
     list[str] | None, Option("--label", metavar="KEY=VALUE", help="Those with this label. Repeat it to need several.")
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask first.")]
-
-
-def _run(work: Coroutine[Any, Any, None]) -> None:
-    import asyncio
-
-    asyncio.run(work)
 
 
 @app.command()
@@ -139,8 +133,6 @@ def replay(
     No model is called, no tool or action is run, and the store is not written to. The exit status is 1 if any
     conversation diverges or can't be read, or if there is none.
     """
-    import asyncio
-
     from agent_fsm.cli.replay import Selection, replay_all
 
     selection = Selection(files or [], store, conversation or [], label or [], limit)
@@ -212,7 +204,7 @@ def list_all(label: Labels = None, store: Store = None) -> None:
     """List conversations, newest first."""
     from agent_fsm.cli.conversations import list_all
 
-    _run(list_all(store, label or ()))
+    asyncio.run(list_all(store, label or ()))
 
 
 @stored.command()
@@ -224,7 +216,7 @@ def show(
     """Print a conversation's timeline."""
     from agent_fsm.cli.timeline import show
 
-    _run(show(id, store, follow=follow))
+    asyncio.run(show(id, store, follow=follow))
 
 
 @stored.command()
@@ -240,7 +232,7 @@ def request(
     """Print what a model was given: instructions, tools, settings and messages."""
     from agent_fsm.cli.requests import show_request
 
-    _run(show_request(id, at, store, only_changes=changes, as_json=as_json))
+    asyncio.run(show_request(id, at, store, only_changes=changes, as_json=as_json))
 
 
 @stored.command()
@@ -248,7 +240,7 @@ def export(id: Id, output: Output = None, store: Store = None) -> None:
     """Write a conversation as JSON Lines."""
     from agent_fsm.cli.conversations import export
 
-    _run(export(id, output, store))
+    asyncio.run(export(id, output, store))
 
 
 @stored.command("import")
@@ -261,7 +253,7 @@ def import_file(
     """Store an exported conversation."""
     from agent_fsm.cli.conversations import import_file
 
-    _run(import_file(file, id, store, resume=resume))
+    asyncio.run(import_file(file, id, store, resume=resume))
 
 
 @stored.command()
@@ -275,7 +267,7 @@ def fork(
     """Copy a conversation, whole or up to an event."""
     from agent_fsm.cli.conversations import fork
 
-    _run(fork(id, new_id, at, store, resume=resume))
+    asyncio.run(fork(id, new_id, at, store, resume=resume))
 
 
 @stored.command()

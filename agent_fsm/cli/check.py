@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from typing import Any
 
 from agent_fsm.agents.agent import Agent, Subagent
 from agent_fsm.cli.loading import load_agent, named_store, open_archive
@@ -26,7 +26,7 @@ _ALWAYS_PROVED = (
     "Every state is final or has a way out.",
     "No transition is shadowed by another.",
 )
-_Children: TypeAlias = dict[str, dict[str, ConversationInfo]]
+type _Children = dict[str, dict[str, ConversationInfo]]
 """By their parent's id, and then by their own."""
 
 

@@ -6,14 +6,14 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn, TextIO, TypeAlias
+from typing import NoReturn, TextIO
+
+lazy from rich.console import Console
+lazy from rich.text import Text
 
 from agent_fsm.core.errors import AgentError
 
-if TYPE_CHECKING:
-    from rich.text import Text
-
-Part: TypeAlias = str | tuple[str, str]
+type Part = str | tuple[str, str]
 """Text, or text and its rich style."""
 
 # Control characters but tab and newline, those that reorder or break a line, and lone surrogates.
@@ -35,7 +35,6 @@ class Screen:
     """Standard output or standard error. It reads no markup, and makes all that it is given printable."""
 
     def __init__(self, file: TextIO) -> None:
-        from rich.console import Console
 
         self.is_terminal = file.isatty()
         self._file, self._console = file, Console(file=file, soft_wrap=True)
@@ -65,8 +64,7 @@ class Screen:
         self.say(("error: ", "bold red"), str(message))
 
 
-def _styled(*parts: Part) -> "Text":
-    from rich.text import Text
+def _styled(*parts: Part) -> Text:
 
     return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
 

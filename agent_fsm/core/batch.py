@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.conversation import Conversation
 
-Decide: TypeAlias = Callable[[Conversation], Sequence[ev.Event]]
+type Decide = Callable[[Conversation], Sequence[ev.Event]]
 """Which events to append, given all that has happened. It runs again if another host got in first."""
 
 _CHANGE_THE_QUEUE = (ev.MessageAccepted, ev.TurnStarted, ev.MessageJoined, ev.TurnEnded)

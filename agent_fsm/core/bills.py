@@ -1,14 +1,16 @@
 """What model calls cost, kept in a form that needs no price list until someone asks for the total."""
 
-from typing import Annotated, Any, Final, Literal, TypeAlias, cast
+from typing import Annotated, Any, Final, Literal, cast
+
+lazy from pydantic_core import core_schema
 
 from agent_fsm.core import price_list
 from agent_fsm.core.price_list import Calls
 
 UNKNOWN: Final = "unknown"
 
-Lines: TypeAlias = tuple[float | Calls, ...]
-Flat: TypeAlias = float | Literal["unknown"] | Lines
+Lines = tuple[float | Calls, ...]
+Flat = float | Literal["unknown"] | Lines
 """US dollars, or a list of dollars and of calls that have yet to be looked up."""
 
 
@@ -17,7 +19,7 @@ class _Sum:
 
     __slots__ = ("parts",)
 
-    def __init__(self, left: "Bill", right: "Bill") -> None:
+    def __init__(self, left: Bill, right: Bill) -> None:
         self.parts: tuple[Bill, ...] = (left, right)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -26,18 +28,17 @@ class _Sum:
         return type(flat), (flat,)
 
 
-Bill: TypeAlias = Flat | _Sum
+Bill = Flat | _Sum
 
 
 class _StoredFlat:
     def __get_pydantic_core_schema__(self, _: object, handler: Any) -> dict[str, Any]:
-        from pydantic_core import core_schema
 
         schema: dict[str, Any] = handler.generate_schema(Flat)
         return schema | {"serialization": core_schema.plain_serializer_function_ser_schema(flatten)}
 
 
-StoredBill: TypeAlias = Annotated[Bill, _StoredFlat()]
+StoredBill = Annotated[Bill, _StoredFlat()]
 
 
 def add(left: Bill, right: Bill) -> Bill:

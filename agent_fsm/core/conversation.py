@@ -1,7 +1,7 @@
 """A conversation as the fold of its journal. Folding decides nothing and calls no user code."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 from agent_fsm.core import edits, patches
 from agent_fsm.core import events as ev
@@ -17,7 +17,7 @@ from agent_fsm.core.turn import NO_CRASHES, Answer, Lease, Spent, Turn, Unanswer
 from agent_fsm.core.visit import DEADLINE_EVENTS, Visit, replaces_deadline, timer_after
 
 _STATES = {state.value: state for state in AgentState}
-_WithUsage: TypeAlias = (
+type _WithUsage = (
     ev.ToolFinished | ev.ModelFailed | ev.SummaryFailed | ev.UsageAdded | ev.BranchFinished
 )
 
@@ -28,13 +28,13 @@ class Conversation(ConversationState):
     __slots__ = ()
 
     @classmethod
-    def replay(cls, events: Iterable[ev.Event]) -> "Conversation":
+    def replay(cls, events: Iterable[ev.Event]) -> Conversation:
         conversation = cls()
         for event in events:
             conversation.apply(event)
         return conversation
 
-    def preview(self) -> "Conversation":
+    def preview(self) -> Conversation:
         """A cheap copy, with no record of the past, for deciding what follows unsaved events.
 
         It shares the queue, which `Batch` copies before an event changes it.

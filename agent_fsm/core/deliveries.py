@@ -46,7 +46,7 @@ class Deliveries:
         key = debt.event.seq, debt.event.time
         return any((each.event.seq, each.event.time) == key for each in self.debts)
 
-    def after(self, event: ev.Event) -> "Deliveries":
+    def after(self, event: ev.Event) -> Deliveries:
         match event:
             case ev.DeliveryRequested(to="host"):
                 return replace(self, host_wants_all=True)

@@ -189,7 +189,7 @@ class Failure:
     partial_text: str | None = None
 
     @classmethod
-    def of(cls, error: AgentError) -> "Failure":
+    def of(cls, error: AgentError) -> Failure:
         kind = next(base for base in type(error).__mro__ if base.__module__ == __name__)
         return cls(kind.__name__, well_formed(str(error)), well_formed(error.partial_text) or None)
 

@@ -1,7 +1,7 @@
 """The history as a chat shows it: divided among the messages that it came from."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import Failure
@@ -9,8 +9,8 @@ from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.core.messages import Message
 from agent_fsm.core.state import ConversationState
 
-Kind: TypeAlias = Literal["message", "added", "workflow", "imported"]
-Standing: TypeAlias = Literal["queued", "running", "paused", "answered", "failed", "cancelled"]
+Kind = Literal["message", "added", "workflow", "imported"]
+Standing = Literal["queued", "running", "paused", "answered", "failed", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

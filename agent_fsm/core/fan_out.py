@@ -5,11 +5,10 @@ on with the same tasks, and runs none that has been answered.
 """
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from agent_fsm.core import events as ev
 
-_Link: TypeAlias = "tuple[ev.BranchFinished, _Link] | None"
+type _Link = tuple[ev.BranchFinished, _Link] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +17,7 @@ class FanOut:
     _finished: _Link = field(default=None, compare=False, repr=False)
     """A linked list, newest first, which a preview can extend for free."""
 
-    def after(self, event: ev.BranchFinished) -> "FanOut":
+    def after(self, event: ev.BranchFinished) -> FanOut:
         return FanOut(self.start, (event, self._finished))
 
     def key(self, index: int) -> str:

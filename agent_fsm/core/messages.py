@@ -1,7 +1,7 @@
 """What a conversation's history is made of."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.usage import NO_USAGE as NO_USAGE
@@ -107,7 +107,7 @@ class ToolResult(_Message):
     role: Literal["tool"] = field(default="tool", repr=False, kw_only=True)
 
 
-Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
+Message = UserMessage | AssistantMessage | ToolResult
 
 
 def has_attachments(message: Message) -> TypeGuard[UserMessage | ToolResult]:

@@ -18,16 +18,14 @@ has shifted. It is kept only in memory, and it has no effect on equality or on t
 """
 
 from collections import defaultdict
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from pydantic_core import to_json
 
-Operation: TypeAlias = Literal[
-    "set", "delete", "extend", "add", "splice", "append", "order", "renew"
-]
-Path: TypeAlias = tuple[str | int, ...]
-Change: TypeAlias = tuple[Operation, Path, Any]
-Patch: TypeAlias = tuple[Change, ...]
+Operation = Literal["set", "delete", "extend", "add", "splice", "append", "order", "renew"]
+Path = tuple[str | int, ...]
+Change = tuple[Operation, Path, Any]
+Patch = tuple[Change, ...]
 
 
 class _EditedDict(dict[str, Any]):

@@ -5,12 +5,12 @@ from bisect import bisect_left
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated, NamedTuple
 
 from annotated_types import Ge, Le
-
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, Provider
+lazy from genai_prices import Usage
+lazy from genai_prices.data_snapshot import get_snapshot
+lazy from genai_prices.types import ModelInfo, Provider
 
 PERIOD_SECONDS = 1800
 """Listed prices change only on the hour or the half hour."""
@@ -46,7 +46,7 @@ class Calls(NamedTuple):
         """This is equal for calls that are sure to have the same prices."""
         return self[:3], bisect_left(TIERS, self.input_tokens / self.number)
 
-    def plus(self, other: "Calls") -> "Calls":
+    def plus(self, other: Calls) -> Calls:
         counts = (ours + theirs for ours, theirs in zip(self[3:], other[3:], strict=True))
         return Calls(*self[:3], *counts)
 
@@ -54,7 +54,6 @@ class Calls(NamedTuple):
 @lru_cache(maxsize=1024)
 def cost(calls: Calls) -> float | None:
     """US dollars, or None if the list lacks the model, or the price of a search that it ran."""
-    from genai_prices import Usage
 
     provider = find_vendor(calls.vendor) or find_vendor(maker_of(calls.names) or calls.vendor)
     model = find_model(provider, calls.names) if provider else None
@@ -87,8 +86,7 @@ def maker_of(names: tuple[str, ...]) -> str | None:
     return next(found, None)
 
 
-def find_vendor(vendor: str) -> "Provider | None":
-    from genai_prices.data_snapshot import get_snapshot
+def find_vendor(vendor: str) -> Provider | None:
 
     name, url = (None, vendor) if "://" in vendor else (vendor, None)
     try:
@@ -99,8 +97,7 @@ def find_vendor(vendor: str) -> "Provider | None":
     return None if url and provider.id == "modal" else provider
 
 
-def find_model(provider: "Provider", names: tuple[str, ...]) -> "ModelInfo | None":
-    from genai_prices.data_snapshot import get_snapshot
+def find_model(provider: Provider, names: tuple[str, ...]) -> ModelInfo | None:
 
     for name in names:
         try:

@@ -16,7 +16,7 @@ class Queue:
         self.steering: dict[str, MessageAccepted] = {}
         """Those of the waiting messages that a running turn may take up, requests for moves included."""
 
-    def copy(self) -> "Queue":
+    def copy(self) -> Queue:
         copy = Queue()
         copy.waiting = self.waiting.copy()
         copy.steering = self.steering.copy()

@@ -16,7 +16,7 @@ ordinary path. The order of the tests in this file is the order of a turn:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from pydantic_core import to_json
 
@@ -138,7 +138,7 @@ class End:
     events: Sequence[ev.Event] = ()
 
 
-Step: TypeAlias = (
+type Step = (
     CallModel
     | RunTools
     | RunAction

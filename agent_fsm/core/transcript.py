@@ -22,7 +22,7 @@ class Trim:
     summary: int = 0
     """The number of the event that holds a summary that is left out."""
 
-    def __or__(self, other: "Trim") -> "Trim":
+    def __or__(self, other: Trim) -> Trim:
         """What either leaves out."""
         if self is NO_TRIM or other is NO_TRIM:
             return other if self is NO_TRIM else self

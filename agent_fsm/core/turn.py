@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.calls import Approvals, Call, RunningBranch
@@ -23,8 +23,6 @@ from agent_fsm.core.messages import (
 )
 from agent_fsm.core.progress import Progress
 from agent_fsm.core.transcript import Transcript, Trim
-
-T = TypeVar("T")
 
 _NO_OVERRIDES = ev.Overrides()
 _EXCERPT_CHARS = 500
@@ -167,7 +165,7 @@ class Turn:
         """The calls, or the branches, that wait for a decision."""
         return {id: each for id, each in self._askers.items() if each.pending_approvals}
 
-    def preview(self) -> "Turn":
+    def preview(self) -> Turn:
         """A copy to fold further events into. It leaves out the answers, which decide nothing."""
         copy = _copy(self)
         copy.spent = _copy(self.spent)
@@ -351,7 +349,7 @@ class Turn:
         raise LookupError(f"no call asked for approval {event.approval_id!r}")
 
 
-def _copy(original: T) -> T:
+def _copy[T](original: T) -> T:
     """`copy.copy`, in a tenth of the time."""
     copy = object.__new__(type(original))
     copy.__dict__ = original.__dict__.copy()

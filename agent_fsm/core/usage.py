@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass, field
 from math import inf
-from typing import TypeVar
 
 from agent_fsm.core import bills
 from agent_fsm.core.bills import Bill, StoredBill
-
-N = TypeVar("N", int, float)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +40,7 @@ class Usage:
         """Whether reading `cost` may be slow."""
         return self.bill is not None and bills.needs_price_list(self.bill)
 
-    def with_bill(self, bill: Bill) -> "Usage":
+    def with_bill(self, bill: Bill) -> Usage:
         """`dataclasses.replace`, in half the time."""
         return Usage(
             self.input_tokens,
@@ -64,7 +61,7 @@ class Usage:
         used = self.input_tokens or self.output_tokens or self.web_searches
         return bills.UNKNOWN if used else 0.0
 
-    def __add__(self, other: "Usage") -> "Usage":
+    def __add__(self, other: Usage) -> Usage:
         if self is NO_USAGE:
             return other
         return Usage(
@@ -82,5 +79,5 @@ class Usage:
 NO_USAGE = Usage()
 
 
-def _sum(left: N | None, right: N | None) -> N | None:
+def _sum[N: (int, float)](left: N | None, right: N | None) -> N | None:
     return right if left is None else left + (right or 0)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, TypeAlias
+from typing import Any
 
-Numbers: TypeAlias = tuple[tuple[int, int], ...]
+Numbers = tuple[tuple[int, int], ...]
 """A list of numbers, as the start and the stop of each range in it."""
-Shown: TypeAlias = tuple[int, int | None] | int
+Shown = tuple[int, int | None] | int
 """Part of a request's messages: a slice of the history, or the number of a text that holds one message."""
 
 

@@ -44,7 +44,7 @@ class View:
     marks_gap: bool = False
     """Whether a marker stands for whole exchanges too. One always stands for steps."""
 
-    def trimmed(self, trim: Trim) -> "View":
+    def trimmed(self, trim: Trim) -> View:
         """The same view, with what a server has refused taken out of it."""
         if trim is NO_TRIM:
             return self

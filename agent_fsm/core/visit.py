@@ -6,7 +6,7 @@ deadlines, is handed on from each visit to the next for as long as that parent i
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import TypeAlias, get_args
+from typing import get_args
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import LimitError, ResumeError, TurnCancelledError
@@ -44,10 +44,10 @@ class Trail:
     """The workflow's moves as a linked list, newest first, which a preview can extend for free."""
 
     move: ev.StateChanged
-    earlier: "Trail | None"
+    earlier: Trail | None
 
 
-_Key: TypeAlias = str | tuple[str, str]
+type _Key = str | tuple[str, str]
 _ON_ENTRY: dict[_Key, PendingAction] = {kind: PendingAction(kind) for kind in get_args(ev.Action)}
 
 
@@ -91,11 +91,11 @@ class Visit:
     """In a copy that is not resumed, the parents' deadlines, until its first turn sets them again."""
 
     @staticmethod
-    def first(start: ev.WorkflowStarted) -> "Visit":
+    def first(start: ev.WorkflowStarted) -> Visit:
         parents = start.entered or ()
         return Visit(start.state, start, _listed(_entering(parents)), parents)
 
-    def after(self, move: ev.StateChanged) -> "Visit":
+    def after(self, move: ev.StateChanged) -> Visit:
         """The visit that a move begins."""
         trail = Trail(move, self.trail)
         if not (self.parents or move.entered):
@@ -113,7 +113,7 @@ class Visit:
         pending = _listed([*exits, *owed, *_entering(entered)])
         return Visit(move.target, move, pending, kept + entered, trail)
 
-    def copy(self) -> "Visit":
+    def copy(self) -> Visit:
         return Visit(
             self.state,
             self.entry,

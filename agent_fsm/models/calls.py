@@ -23,7 +23,7 @@ class _Call:
     started: bool = False
     """Its arguments are more than blanks and placeholders."""
     echo: Json = field(default_factory=dict)
-    follows: "_Call | None" = None
+    follows: _Call | None = None
     """The call of which this may turn out to be a mere repeat."""
     _scan: tuple[int, int, bool, str] = (0, 0, False, "")
 

@@ -22,7 +22,7 @@ class Change:
     """Lines that begin with "-" if they went, "+" if they came, and otherwise a space."""
 
     @classmethod
-    def of(cls, what: str, old: str, new: str) -> "Change":
+    def of(cls, what: str, old: str, new: str) -> Change:
         _, _, _, *lines = unified_diff(old.split("\n") if old else [], new.split("\n") if new else [], n=1)
         return cls(what, "\n".join(" …" if line.startswith("@@") else line for line in lines))
 

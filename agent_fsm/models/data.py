@@ -2,14 +2,14 @@
 
 import json
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from agent_fsm.core.errors import ModelError
 from agent_fsm.core.messages import well_formed
 
-Json: TypeAlias = dict[str, Any]
+type Json = dict[str, Any]
 MAX_DEPTH = 64
 
 
@@ -34,7 +34,7 @@ def parse(data: bytes) -> Any:
         # Servers split surrogate pairs between chunks and leave control characters raw, which only this accepts.
         try:
             return json.loads(data.decode(errors="replace"), strict=False)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return None
 
 

@@ -41,7 +41,7 @@ class Deadline:
         self.heard = 0.0
         """When anything else last came, such as a keep-alive."""
 
-    async def __aenter__(self) -> "Deadline":
+    async def __aenter__(self) -> Deadline:
         await self._timeout.__aenter__()
         self._start()
         return self

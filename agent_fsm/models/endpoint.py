@@ -3,14 +3,13 @@
 import os
 import re
 from base64 import b64encode
-from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+lazy from openai import AsyncOpenAI
 
 from agent_fsm.core.errors import AuthenticationError, ConfigurationError
 from agent_fsm.core.messages import well_formed
-
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
+lazy from agent_fsm.models.sdk import Client
 
 _MAX_MESSAGE = 600
 
@@ -20,7 +19,7 @@ class Endpoint:
     """Of the environment variables that apply when no URL is given."""
     _default_url = "https://api.openai.com/v1"
 
-    def __init__(self, base_url: str | None, api_key: str | None, client: "AsyncOpenAI | None") -> None:
+    def __init__(self, base_url: str | None, api_key: str | None, client: AsyncOpenAI | None) -> None:
         if client is not None:
             if base_url is not None or api_key is not None:
                 raise ConfigurationError("A ready client has its own URL and key. Pass client= or those, not both.")
@@ -61,8 +60,7 @@ class Endpoint:
     def _key_headers(self, key: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"}
 
-    def make_client(self) -> "AsyncOpenAI":
-        from agent_fsm.models.sdk import Client
+    def make_client(self) -> AsyncOpenAI:
 
         key = self._key()
         headers = self.headers | (self._key_headers(key) if key else {})
@@ -114,7 +112,7 @@ class AnthropicEndpoint(Endpoint):
     _prefix = "ANTHROPIC"
     _default_url = "https://api.anthropic.com/v1"
 
-    def __init__(self, base_url: str | None, api_key: str | None, client: "AsyncOpenAI | None") -> None:
+    def __init__(self, base_url: str | None, api_key: str | None, client: AsyncOpenAI | None) -> None:
         super().__init__(base_url, api_key, client)
         self.url = self.url.removesuffix("/v1") + "/v1"  # Anthropic's own clients take it without.
         self.headers["anthropic-version"] = "2023-06-01"

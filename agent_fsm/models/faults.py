@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
+lazy from email.utils import mktime_tz, parsedate_tz
 
 from agent_fsm.core.errors import (
     AuthenticationError,
@@ -113,7 +114,6 @@ class Complaint:
             self._values.append((key, str(value)[:_MAX_WORDS]))
 
     def _wait(self) -> float | None:
-        from email.utils import mktime_tz, parsedate_tz
 
         header = self._headers.get("retry-after", "")
         waits = [(self._headers.get("retry-after-ms", ""), 0.001), (header, 1)]

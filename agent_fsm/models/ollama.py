@@ -11,11 +11,14 @@ import asyncio
 from enum import Enum, auto
 from typing import Any
 
+lazy import httpx2
+
 from agent_fsm.core.errors import ContextOverflowError, ModelError, TransientModelError
 from agent_fsm.core.messages import Usage
 from agent_fsm.models.data import Json, as_object, as_objects, as_text, parse, serialise
 from agent_fsm.models.endpoint import Endpoint
 from agent_fsm.models.pool import Pool
+lazy from agent_fsm.models import sdk
 
 _TEMPLATE_TOKENS = 1024
 """Room for what a model's template adds to a request."""
@@ -88,9 +91,6 @@ class OllamaCheck:
         return None
 
     async def _send(self, path: str, body: bytes | None = None) -> Json:
-        import httpx2
-
-        from agent_fsm.models import sdk
 
         endpoint = self._endpoint
         client = endpoint.ready_client or await (await Pool.current()).client(endpoint, endpoint.make_client)

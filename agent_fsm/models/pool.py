@@ -6,13 +6,11 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
+lazy from openai import AsyncOpenAI
 
 _PAUSE_SECONDS = 0.02
-_pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
+_pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
 
 class Pool:
@@ -29,7 +27,7 @@ class Pool:
         self._keeper = self._keep()
 
     @classmethod
-    async def current(cls) -> "Pool":
+    async def current(cls) -> Pool:
         loop = asyncio.get_running_loop()
         if (pool := _pools.get(loop)) is None:
             pool = _pools[loop] = cls(loop)
@@ -44,7 +42,7 @@ class Pool:
                 await asyncio.sleep(0)
         return pool
 
-    async def client(self, owner: object, make: Callable[[], "AsyncOpenAI"]) -> "AsyncOpenAI":
+    async def client(self, owner: object, make: Callable[[], AsyncOpenAI]) -> AsyncOpenAI:
         # Closing as soon as an owner is collected would need a task, which a stopping loop might never run.
         while self._dropped:
             if dropped := self._clients.pop(self._dropped.pop(), None):
@@ -53,7 +51,7 @@ class Pool:
             client = self._clients[weakref.ref(owner, self._dropped.append)] = make()
         return client
 
-    async def _keep(self) -> AsyncGenerator[None, None]:
+    async def _keep(self) -> AsyncGenerator[None]:
         try:
             yield
         finally:

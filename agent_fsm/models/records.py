@@ -136,8 +136,8 @@ class ModelCall:
 
     event: ev.ModelResponded | ev.ModelFailed | ev.HistorySummarised | ev.SummaryFailed
     """What came of it."""
-    _stored: "_Stored | None" = field(repr=False)
-    _before: "_Stored | None" = field(repr=False)
+    _stored: _Stored | None = field(repr=False)
+    _before: _Stored | None = field(repr=False)
 
     @property
     def seq(self) -> int:

@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic_core import from_json
+lazy from openai import AsyncOpenAI
 
 from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, has_attachments
@@ -21,9 +22,6 @@ from agent_fsm.models.media import move_media_out_of_results
 from agent_fsm.models.ollama import OllamaCheck
 from agent_fsm.models.pool import Pool
 from agent_fsm.models.reader import Reader
-
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
 
 ECHO = "echo"
 ANY_ORDER = "any_order"
@@ -73,7 +71,7 @@ class RemoteModel(ABC):
         *,
         base_url: str | None = None,
         api_key: str | None = None,
-        client: "AsyncOpenAI | None" = None,
+        client: AsyncOpenAI | None = None,
         idle_timeout: float = 120,
     ) -> None:
         if not isinstance(name, str) or not name.strip():

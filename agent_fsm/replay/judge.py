@@ -169,7 +169,7 @@ class Judge:
     def note(self, text: str) -> None:
         self.notes[text] = None
 
-    def adopt(self, child: "Judge") -> None:
+    def adopt(self, child: Judge) -> None:
         """Take on what the replay of a child found."""
         self.prompt_changes |= child.prompt_changes
         self.notes |= child.notes

@@ -46,7 +46,7 @@ class Mark:
     words: str | None = None
     """Text that must be the same too, if both sides know it."""
 
-    def repeats(self, recorded: "Mark") -> bool:
+    def repeats(self, recorded: Mark) -> bool:
         has_same_words = None in (self.words, recorded.words) or self.words == recorded.words
         return (self.kind, self.key) == (recorded.kind, recorded.key) and has_same_words
 

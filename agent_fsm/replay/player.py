@@ -14,7 +14,7 @@ or the cancel that ends it.
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.agents.overrides import LiveOptions
@@ -33,8 +33,6 @@ from agent_fsm.stores.base import Store
 from agent_fsm.turn.executor import execute
 from agent_fsm.turn.family import Caller
 from agent_fsm.turn.run import Run
-
-T = TypeVar("T")
 
 
 async def replay(
@@ -86,7 +84,7 @@ async def replay(
 class _Run(Run):
     answers: RecordedAnswers
 
-    async def commit(self, build: Callable[[Batch], T]) -> T:
+    async def commit[T](self, build: Callable[[Batch], T]) -> T:
         """What has happened is committed by itself, as an input may have come just after it."""
         if self._unsaved:
             await super().commit(lambda _: None)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 from pydantic_core import from_json
 
@@ -18,7 +18,7 @@ from agent_fsm.runtime.archive import Archive
 from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.stores.base import Store
 
-Source: TypeAlias = (
+type Source = (
     ChatAgentStateMachine[Any]
     | str
     | os.PathLike[str]
@@ -43,7 +43,7 @@ class Recording:
     transcript: transcripts.Transcript | None = None
     """Set if it is only messages, and so says nothing of states, data, approvals or time."""
 
-    async def child(self, key: str) -> "Recording":
+    async def child(self, key: str) -> Recording:
         id = f"{self.id}/{key}"
         return replace(self, id=id, events=await self.read(id))
 

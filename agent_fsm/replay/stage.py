@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.overrides import LiveOptions
@@ -23,8 +23,6 @@ from agent_fsm.turn.family import Caller
 from agent_fsm.turn.hooks import needs_check
 from agent_fsm.turn.ports import StandIn
 from agent_fsm.turn.run import FencedError, Run
-
-T = TypeVar("T")
 
 _OWNER = "replay"
 _ROUNDING = 0.05
@@ -80,7 +78,7 @@ class Stage:
     def is_closed(self) -> bool:
         return self.judge.phase is Phase.OVER
 
-    async def commit(self, build: Callable[[Batch], T]) -> T:
+    async def commit[T](self, build: Callable[[Batch], T]) -> T:
         """Inputs that came before these events are fed first. They are then decided again, as they were."""
         batch = self._batch()
         result = build(batch)

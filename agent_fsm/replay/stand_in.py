@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from agent_fsm.agents.agent import Agent, Subagent
 from agent_fsm.agents.content import Image, as_content
@@ -37,8 +37,8 @@ from agent_fsm.turn.run import FencedError, Run
 _TIMEOUT_SLACK = 0.05
 """A call's recorded time has some work in it that its timeout does not cover."""
 
-Writes: TypeAlias = Callable[[Any, ToolCall, ToolResult], object]
-PlayChild: TypeAlias = Callable[[Agent[Any], Recording, Caller], Awaitable[Judge]]
+type Writes = Callable[[Any, ToolCall, ToolResult], object]
+type PlayChild = Callable[[Agent[Any], Recording, Caller], Awaitable[Judge]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

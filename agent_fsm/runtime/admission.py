@@ -4,13 +4,12 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
 
 from agent_fsm.core.errors import StoreError
 from agent_fsm.log import log
 from agent_fsm.runtime.loop import HostLoop
 
-MayTake: TypeAlias = Callable[[], Awaitable[bool]]
+type MayTake = Callable[[], Awaitable[bool]]
 
 OWNER_POLL = 0.1
 """Seconds between looks at whether a host that others are waiting for still lives."""

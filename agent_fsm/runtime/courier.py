@@ -14,12 +14,13 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import anyio
 
 from agent_fsm.agents.reply import Reply, has_answer
 from agent_fsm.core import events as ev
+from agent_fsm.core.annotations import takes
 from agent_fsm.core.deliveries import Debt
 from agent_fsm.core.errors import (
     AgentError,
@@ -41,7 +42,7 @@ from agent_fsm.stores.base import ConversationInfo, Query
 from agent_fsm.turn import user_code
 from agent_fsm.turn.invocation import in_thread
 
-OnReply: TypeAlias = Callable[[str, Reply[Any]], object]
+type OnReply = Callable[[str, Reply[Any]], object]
 
 CALL_SECONDS = 60.0
 """How long a call may take. It doubles after each timeout, so a slow callback succeeds in the end."""
@@ -75,7 +76,10 @@ class Courier:
     def __init__(
         self, callback: OnReply, resources: Resources, is_ours: Callable[[ConversationInfo], bool]
     ) -> None:
-        _check(callback)
+        if not takes(callback, 2):  # It would be retried for ever.
+            raise ConfigurationError(
+                f"on_reply must be a function of (conversation_id, reply), not {callback!r}."
+            )
         self._callback = callback
         self._resources = resources
         self._is_ours = is_ours
@@ -274,18 +278,6 @@ class Courier:
 
     def stop(self) -> None:
         self._phase = Phase.CLOSED
-
-
-def _check(callback: OnReply) -> None:
-    """A callback that can't be called would otherwise be retried for ever."""
-    try:
-        inspect.signature(callback).bind("", None)
-    except ValueError:
-        pass  # Some built-in functions have no signature.
-    except TypeError:
-        raise ConfigurationError(
-            f"on_reply must be a function of (conversation_id, reply), not {callback!r}."
-        ) from None
 
 
 def _first_debt(session: OwingSession) -> Debt | None:

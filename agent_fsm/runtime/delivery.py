@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.overrides import LiveOptions
@@ -16,8 +16,6 @@ from agent_fsm.core.errors import AgentError, StoreError, UnknownConversationErr
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.log import log
 from agent_fsm.runtime.waiters import Waiters
-
-T = TypeVar("T")
 
 STORE_PATIENCE = 5.0
 """Seconds of store failures after which the senders are told. The store is still retried."""
@@ -111,7 +109,7 @@ class Delivery:
         self.fault = fault
         self.waiters.wake_all()
 
-    async def retry_store(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry_store[T](self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try until the store works. Senders are told if that takes long, and the work still goes on."""
         failures = 0
         started = time.monotonic()

@@ -4,19 +4,16 @@ import asyncio
 import concurrent.futures
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
 
 import anyio
 
 from agent_fsm.core.errors import ConfigurationError
 
-T = TypeVar("T")
-
 _LOOK_SECONDS = 0.1
 """A blocked thread wakes this often, to take Ctrl-C and to notice a loop that has ended."""
 
 
-class ForwardedCall(Generic[T]):
+class ForwardedCall[T]:
     """It runs in the caller's context. A caller that gives up waits for it to be cancelled."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -> None:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 from agent_fsm.agents.content import File, Image, as_content, split
 from agent_fsm.core import events as ev
@@ -28,8 +28,7 @@ from agent_fsm.core.view import clip
 from agent_fsm.ids import new_call_id
 from agent_fsm.runtime.inputs import as_read_back
 
-Json: TypeAlias = dict[str, Any]
-M = TypeVar("M", bound=Message)
+type Json = dict[str, Any]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_PARTS = ("image_url", "input_image", "file", "input_file", "input_audio")
@@ -85,7 +84,7 @@ def _storable(message: Message) -> Message:
     return replace(_read_back(bare), files=files)
 
 
-def _read_back(message: M) -> M:
+def _read_back[M: Message](message: M) -> M:
     return cast(M, as_read_back(ev.HistoryImported((message,)), "it").messages[0])
 
 

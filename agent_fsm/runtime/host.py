@@ -7,10 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, Self, Unpack
+from typing import Any, Self, Unpack
 
 import anyio
-from typing_extensions import TypeVar
 
 from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.agents.reply import Reply
@@ -39,16 +38,13 @@ from agent_fsm.stores.base import Ownership, Query, Store
 from agent_fsm.stores.memory import MemoryStore
 from agent_fsm.turn import user_code
 
-Output = TypeVar("Output", default=None)
-T = TypeVar("T")
-
 _UNFINISHED = Query(
     states=[state.value for state in AgentState if state not in {*IDLE_STATES, AgentState.CLOSED}]
 )
 _DEADLINE_LOOK = 1.0
 
 
-class AgentHost(Generic[Output]):
+class AgentHost[Output = None]:
     """Runs conversations side by side, each in order. Any number of hosts may share a store.
 
     Args:
@@ -124,7 +120,7 @@ class AgentHost(Generic[Output]):
 
         return self.run_sync(ask())
 
-    def run_sync(self, call: Awaitable[T]) -> T:
+    def run_sync[T](self, call: Awaitable[T]) -> T:
         """Make any other call from sync code, as in `host.run_sync(host.recover())`."""
         return self._loop.block_on(call)
 

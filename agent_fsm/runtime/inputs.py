@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypedDict, TypeVar, cast, get_args
+from typing import Any, Literal, TypedDict, cast, get_args
 
 from pydantic_core import ValidationError, to_json
 
@@ -23,8 +23,6 @@ from agent_fsm.models.base import Model, ModelSettings, given_settings
 from agent_fsm.models.providers import resolve_model
 from agent_fsm.stores import codec
 from agent_fsm.turn import user_code
-
-E = TypeVar("E", bound=ev.Event)
 
 MAX_MESSAGE_CHARS = 16 * 2**20
 MAX_JSON_BYTES = 2**20
@@ -159,7 +157,7 @@ def _refuse_unknown(options: Mapping[str, object], known: Collection[str], what:
             raise InputError(f"Unknown option {name!r}. {what} takes: {', '.join(known)}.")
 
 
-def as_read_back(event: E, what: str) -> E:
+def as_read_back[E: ev.Event](event: E, what: str) -> E:
     """An event as a store will return it. One that can't be read would close its conversation for good."""
     try:
         (read,) = codec.decode([codec.encode(event)], what)

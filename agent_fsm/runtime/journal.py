@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import anyio
 
@@ -15,8 +15,6 @@ from agent_fsm.core.events import Event
 from agent_fsm.runtime.loop import HostTask
 from agent_fsm.stores.base import Query, Store, Write
 from agent_fsm.stores.reading import PAGE, read_on
-
-T = TypeVar("T")
 
 
 class FailedWrite(NamedTuple):
@@ -64,7 +62,7 @@ class Journal:
         self._lock = asyncio.Lock()
         self._writing = 0
 
-    async def append(
+    async def append[T](
         self, build: Callable[[Batch], T], failed: list[FailedWrite] | None = None
     ) -> T:
         """Append what `build` adds to a batch, and return its result.

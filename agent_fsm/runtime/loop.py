@@ -21,20 +21,16 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.log import log
 from agent_fsm.loop_thread import LoopThread, after_fork, keep_inherited, running_loop
 from agent_fsm.runtime.forwarding import ForwardedCall
 
-P = ParamSpec("P")
-S = TypeVar("S")
-T = TypeVar("T")
-
 _BACKGROUND = LoopThread("agent_fsm")
 _choosing = threading.RLock()
-_strong_references: set["HostTask"] = set()
+_strong_references: set[HostTask] = set()
 """A loop holds its tasks only weakly, and a turn must go on when its machine is dropped."""
 
 
@@ -80,7 +76,7 @@ class HostLoop:
 
     # Calls.
 
-    async def run(self, call: Callable[[], Awaitable[T]], *, start: bool = True) -> T:
+    async def run[T](self, call: Callable[[], Awaitable[T]], *, start: bool = True) -> T:
         """Make an async call on the host's loop."""
         here, token = asyncio.get_running_loop(), object()
         with _choosing:
@@ -97,7 +93,7 @@ class HostLoop:
         finally:
             calls.discard(token)
 
-    def block_on(self, work: Awaitable[T]) -> T:
+    def block_on[T](self, work: Awaitable[T]) -> T:
         """Await something on the host's loop, from sync code in any thread."""
         token = object()
         try:
@@ -196,7 +192,7 @@ class HostLoop:
             await asyncio.wait(tasks)
 
 
-def on_host_loop(
+def on_host_loop[S, **P, T](
     method: Callable[Concatenate[S, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
     """Have a method run on the HostLoop that its object keeps at `_loop`."""

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import anyio
 from pydantic_core import to_json
-from typing_extensions import TypeVar
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.reply import Reply
@@ -31,10 +30,8 @@ from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.tickets import Ticket, wait_or_withdraw
 from agent_fsm.stores.memory import MemoryStore
 
-Output = TypeVar("Output", default=None)
 
-
-class ChatAgentStateMachine(Labelled, Sending[Output]):
+class ChatAgentStateMachine[Output = None](Labelled, Sending[Output]):
     """Handles an agent's messages one at a time, in order, and tells subscribers of every move.
 
     Made directly, it keeps its conversation in memory; `AgentHost.open` gives one that is stored.
@@ -62,7 +59,7 @@ class ChatAgentStateMachine(Labelled, Sending[Output]):
             self._conversation.apply(batch.events[0])
 
     @classmethod
-    def for_session(cls, session: Session) -> "ChatAgentStateMachine[Any]":
+    def for_session(cls, session: Session) -> ChatAgentStateMachine[Any]:
         """The one machine of a host's session. Applications call `AgentHost.open`."""
         if session.machine is None:
             machine = session.machine = cls.__new__(cls)

@@ -4,8 +4,6 @@ from collections.abc import Awaitable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, Unpack
 
-from typing_extensions import TypeVar
-
 from agent_fsm.agents.overrides import LiveOptions, named_model
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import edits
@@ -22,11 +20,8 @@ from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.tickets import Ticket, TurnStream, wait_for_reply, wait_or_withdraw
 from agent_fsm.runtime.watching import Watching
 
-Output = TypeVar("Output", default=None)
-T = TypeVar("T")
 
-
-class Sending(Watching[Output]):
+class Sending[Output = None](Watching[Output]):
     """Messages, regenerations and edits."""
 
     @on_host_loop
@@ -40,7 +35,7 @@ class Sending(Watching[Output]):
         """`process_message` for sync code. It blocks, and any thread may call it."""
         return self.run_sync(self.process_message(text, **options))
 
-    def run_sync(self, call: Awaitable[T]) -> T:
+    def run_sync[T](self, call: Awaitable[T]) -> T:
         """Make any other call from sync code, as in `machine.run_sync(machine.approve(id))`."""
         return self._loop.block_on(call)
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 
@@ -38,8 +38,6 @@ from agent_fsm.runtime.resources import Phase, Resources
 from agent_fsm.runtime.scheduler import Scheduler
 from agent_fsm.turn import user_code
 from agent_fsm.turn.family import Caller
-
-T = TypeVar("T")
 
 
 class Session:
@@ -218,7 +216,7 @@ class Session:
         kind = self.fit
         return kind is Fit.OURS or (kind is Fit.NEEDS_SWAP and self.conversation.is_being_cancelled)
 
-    def commit(self, build: Callable[[Batch], T]) -> Coroutine[Any, Any, T]:
+    def commit[T](self, build: Callable[[Batch], T]) -> Coroutine[Any, Any, T]:
         return self.delivery.retry_store(partial(self.journal.append, build, []))
 
     def _before_write(self, batch: Batch) -> None:
@@ -237,7 +235,7 @@ class Session:
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self.resources.loop.spawn(work)
 
-    async def open_child(self, agent: Agent[Any], caller: Caller) -> "Session":
+    async def open_child(self, agent: Agent[Any], caller: Caller) -> Session:
         child: Session = await self.resources.open_session(caller.child_id, caller)
         child.swapped_agent = agent
         return child

@@ -4,7 +4,7 @@ import asyncio
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from agent_fsm.core.errors import UnknownConversationError
 from agent_fsm.core.events import Delta, Event, ProgressDelta
@@ -12,13 +12,11 @@ from agent_fsm.runtime.loop import HostLoop
 from agent_fsm.runtime.waiters import resolve
 from agent_fsm.stores.base import Store
 
-T = TypeVar("T")
-
 _BUFFERED = 512
 """A reader with more events than this unread goes back to the store for the rest, and misses their deltas."""
 
 
-class Subscription(Generic[T]):
+class Subscription[T]:
     """An async iterator for one reader. It needs no closing: dropping it unsubscribes."""
 
     def __init__(

@@ -4,9 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Generator
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Generic, Self
-
-from typing_extensions import TypeVar
+from typing import Any, Self
 
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
@@ -16,10 +14,8 @@ from agent_fsm.runtime.loop import on_host_loop
 from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.subscriptions import Subscription
 
-Output = TypeVar("Output", default=None, covariant=True)
 
-
-class Ticket(Generic[Output]):
+class Ticket[Output = None]:
     """An accepted message. Await it, any number of times, for its Reply.
 
     Giving up the wait does not cancel the message.
@@ -72,7 +68,7 @@ class _Reading(Enum):
     """It has none, and the session will say when that may have changed."""
 
 
-class TurnStream(Subscription[ev.Event], Generic[Output]):
+class TurnStream[Output = None](Subscription[ev.Event]):
     """One message's events, with token deltas. Leaving the `async with` early cancels the message.
 
     The iteration ends when the message has a Reply, and raises if it failed.

@@ -1,9 +1,7 @@
 """A subscription to all of a host's conversations."""
 
 from dataclasses import dataclass
-from typing import Any, Generic
-
-from typing_extensions import TypeVar
+from typing import Any
 
 from agent_fsm.agents.reply import Reply
 from agent_fsm.core import events as ev
@@ -11,13 +9,11 @@ from agent_fsm.runtime.registry import Registry
 from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.subscriptions import Subscription
 
-Output = TypeVar("Output", default=None)
-
 _KEPT = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Update(Generic[Output]):
+class Update[Output = None]:
     """An event in one of a host's conversations."""
 
     conversation_id: str

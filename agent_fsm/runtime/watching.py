@@ -1,9 +1,7 @@
 """The part of a machine that reads its conversation."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Literal
-
-from typing_extensions import TypeVar
+from typing import Any, Literal
 
 from agent_fsm.agents.agent import Agent, check_agent
 from agent_fsm.core import events as ev
@@ -16,14 +14,10 @@ from agent_fsm.core.workflow.position import Position
 from agent_fsm.models.records import ModelCall, model_calls
 from agent_fsm.runtime.session import Session
 from agent_fsm.runtime.subscriptions import Subscription
-
-if TYPE_CHECKING:
-    from agent_fsm.diagram import Diagram
-
-Output = TypeVar("Output", default=None)
+lazy from agent_fsm.diagram import Diagram
 
 
-class Watching(Generic[Output]):
+class Watching[Output = None]:
     """Snapshots and subscriptions. Nothing here writes to the journal."""
 
     def _attach(self, session: Session) -> None:
@@ -112,9 +106,8 @@ class Watching(Generic[Output]):
         self._loop.call_soon(attach)
         return subscription
 
-    def diagram(self, chart: Literal["lifecycle", "workflow"] | None = None) -> "Diagram":
+    def diagram(self, chart: Literal["lifecycle", "workflow"] | None = None) -> Diagram:
         """A chart with the current state and the path taken: the workflow if there is one, else the lifecycle."""
-        from agent_fsm.diagram import Diagram
 
         chart = chart or ("workflow" if self.agent.workflow else "lifecycle")
         path = [change for change in self.state_history if change.chart == chart]

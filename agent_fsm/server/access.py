@@ -8,7 +8,7 @@ import hashlib
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
@@ -22,7 +22,7 @@ from agent_fsm.runtime.inputs import check_id
 from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.stores.base import ConversationInfo, Query, Store
 
-Right: TypeAlias = Literal["approve", "fire", "force"]
+Right = Literal["approve", "fire", "force"]
 """To approve or deny a call; to fire a move or start the workflow; to force a rewind or a redo."""
 
 OWNER = "owner"
@@ -81,7 +81,7 @@ class User:
         return self.prefix + id.replace("%", "%25").replace("/", "%2F")
 
 
-Identify: TypeAlias = Callable[[Request], User | str | Awaitable[User | str | None] | None]
+type Identify = Callable[[Request], User | str | Awaitable[User | str | None] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +91,7 @@ class Access:
     user: User | None
 
     @classmethod
-    def of(cls, request: Request) -> "Access":
+    def of(cls, request: Request) -> Access:
         """The access of a request that came through `create_app`."""
         return cls(request.scope[SCOPE_KEY])
 

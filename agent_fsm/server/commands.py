@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,8 +17,6 @@ from agent_fsm.runtime.tickets import Ticket
 from agent_fsm.server import inputs, outputs, shown, wire
 from agent_fsm.server.access import Access
 from agent_fsm.server.routes import route
-
-T = TypeVar("T")
 
 _REPLY = {200: outputs.Reply, 202: outputs.Accepted}
 _TASKS: set[asyncio.Task[Any]] = set()
@@ -148,7 +146,7 @@ async def _answer(
         return await wire.failure_response(error, access, ticket.message_id)
 
 
-async def see_through(work: Coroutine[Any, Any, T]) -> T:
+async def see_through[T](work: Coroutine[Any, Any, T]) -> T:
     """Some servers and middleware cancel a request whose client has left, and that would cancel its message."""
     task = asyncio.create_task(work)
     _TASKS.add(task)

@@ -3,19 +3,16 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import Generic, TypeVar
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import StoreError
 from agent_fsm.stores.base import ConversationInfo, Store
 
-T = TypeVar("T")
-
 _KEPT = 100_000
 _AT_ONCE = 50
 
 
-class Digests(Generic[T]):
+class Digests[T]:
     """It remembers each answer until that conversation changes, as the inspector asks again and again."""
 
     def __init__(self, read: Callable[[ConversationInfo], Awaitable[T]]) -> None:

@@ -1,8 +1,6 @@
 """The JSON that the routes give. A field that is not required is left out for a user."""
 
-from typing import Any, Literal, NotRequired, TypeAlias
-
-from typing_extensions import TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.events import Approval, Status
@@ -151,7 +149,7 @@ class State(Labels):
     usage: NotRequired[Usage]
 
 
-WayOn: TypeAlias = Literal["start", "redo", "regenerate"]
+WayOn = Literal["start", "redo", "regenerate"]
 
 
 class Controls(TypedDict):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio.to_thread
 from pydantic import BaseModel, PydanticUserError
@@ -33,7 +33,7 @@ from agent_fsm.server.journals import Journals, KeptJournal
 from agent_fsm.server.routes import route
 from agent_fsm.stores.base import ConversationInfo, Query, Store
 
-WorkflowOf: TypeAlias = Callable[[Assignment | None], Workflow | None]
+type WorkflowOf = Callable[[Assignment | None], Workflow | None]
 """The workflow of the agent that a conversation belongs to, if that is known here."""
 
 MAX_SEARCHED = 10_000

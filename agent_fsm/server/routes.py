@@ -5,7 +5,7 @@ A handler takes `request`, and may take `body` and `query`, whose annotations ar
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypeVar, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from pydantic import BaseModel
 from starlette.requests import Request
@@ -15,12 +15,11 @@ from starlette.routing import Route
 from agent_fsm.server import wire
 from agent_fsm.server.access import Access, Right
 
-Handler: TypeAlias = Callable[..., Awaitable[Response]]
-Caller: TypeAlias = Literal["user", "operator"] | Right
+type Handler = Callable[..., Awaitable[Response]]
+Caller = Literal["user", "operator"] | Right
 """Who may call a route: any user, the operator alone, or a user with a right. The operator always may."""
-Content: TypeAlias = type | Sequence[str] | None
+type Content = type | Sequence[str] | None
 """What a response holds: JSON of a shape, one of some media types, or nothing."""
-H = TypeVar("H", bound=Handler)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +44,7 @@ class Operation:
         return await self.handler(request, **given)
 
 
-def route(method: str, path: str, caller: Caller, gives: Mapping[int, Content]) -> Callable[[H], H]:
+def route[H: Handler](method: str, path: str, caller: Caller, gives: Mapping[int, Content]) -> Callable[[H], H]:
     """Declare a method as a route. Its docstring describes the route to clients."""
 
     def declare(handler: H) -> H:

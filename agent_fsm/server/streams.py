@@ -49,7 +49,7 @@ class Streams:
 
     async def _subscribe(
         self, id: str, after: int, time: float | None
-    ) -> Subscription[ev.Event] | AsyncGenerator[ev.Event, None]:
+    ) -> Subscription[ev.Event] | AsyncGenerator[ev.Event]:
         machine = None
         if self._host:
             with suppress(ChartError):  # A conversation that the agent no longer fits can still be read.
@@ -62,7 +62,7 @@ class Streams:
         return follow(self._store, id, known[0] if known else None)
 
 
-async def _frames(id: str, source: Subscription[ev.Event] | AsyncGenerator[ev.Event, None]) -> AsyncIterator[bytes]:
+async def _frames(id: str, source: Subscription[ev.Event] | AsyncGenerator[ev.Event]) -> AsyncIterator[bytes]:
     yield b": open\n\n"  # Some proxies and browsers hold the headers back until there is a body.
     async with aclosing(source) as events:
         try:

@@ -3,7 +3,7 @@
 import codecs
 import logging
 from collections.abc import Mapping
-from typing import TypeVar, cast, get_origin
+from typing import cast, get_origin
 from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -52,9 +52,6 @@ class Input(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-In = TypeVar("In", bound=BaseModel)
-
-
 class KeepSlashesEncoded:
     """ASGI decodes the path before it is routed, which would split an id at its %2F."""
 
@@ -87,7 +84,7 @@ def conversation_id(request: Request) -> str:
         raise InputError("The conversation id in the URL is not UTF-8.") from None
 
 
-def query(request: Request, shape: type[In]) -> In:
+def query[In: BaseModel](request: Request, shape: type[In]) -> In:
     given: dict[str, object] = {}
     for name in request.query_params if request.scope["query_string"] else ():
         values, field = request.query_params.getlist(name), shape.model_fields.get(name)
@@ -99,7 +96,7 @@ def query(request: Request, shape: type[In]) -> In:
         raise InputError(f"The query string is not valid. {describe(error)}") from None
 
 
-async def body(request: Request, shape: type[In], limit: int) -> In:
+async def body[In: BaseModel](request: Request, shape: type[In], limit: int) -> In:
     """A JSON body. An empty one is an empty object."""
     declared, content = request.headers.get("content-length", ""), bytearray()
     if fits := not declared.isdecimal() or int(declared) <= limit:

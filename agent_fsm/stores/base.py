@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.deliveries import DELIVERY_EVENTS, index_changes
@@ -128,7 +128,7 @@ class Notice:
     """A delta that another process relayed when the journal ended there."""
 
 
-Listener: TypeAlias = Callable[[Notice | None], None]
+type Listener = Callable[[Notice | None], None]
 """Called on the event loop that called `watch`. None means that notices may have been missed."""
 
 

@@ -4,15 +4,14 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from hashlib import sha256
-from typing import TypeAlias
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import StoreError
 from agent_fsm.core.events import Event, HistoryImported, MessageAccepted, ToolFinished, ToolFinishedLate
 
-Contents: TypeAlias = dict[str, bytes]
+type Contents = dict[str, bytes]
 """Bytes by their hash."""
-Fetch: TypeAlias = Callable[[str], Awaitable[bytes | None]]
+type Fetch = Callable[[str], Awaitable[bytes | None]]
 """Reads the bytes with a hash from one conversation. None means that it does not have them."""
 
 _HASH = re.compile("[0-9a-f]{64}")

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from agent_fsm.loop_thread import running_loop
 from agent_fsm.stores.base import Listener, Notice
 from agent_fsm.stores.per_process import ProcessKey, this_process
 
-Outcome: TypeAlias = tuple[asyncio.Future[Any], object]
+type Outcome = tuple[asyncio.Future[Any], object]
 """A future, and its result or the exception that it is to raise."""
 
 

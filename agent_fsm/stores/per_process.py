@@ -3,13 +3,10 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeAlias, TypeVar
 
 from agent_fsm.loop_thread import after_fork
 
-T = TypeVar("T")
-
-ProcessKey: TypeAlias = tuple[int, int]
+type ProcessKey = tuple[int, int]
 
 _ancestors = 0
 
@@ -31,14 +28,14 @@ def around_fork(before: Callable[[], object], after: Callable[[], object]) -> No
         os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
 
 
-def fork_safe_lock() -> "threading.RLock":
+def fork_safe_lock() -> threading.RLock:
     """A lock that a fork waits for, so that the child finds it free. It lasts as long as the process."""
     lock = threading.RLock()
     around_fork(lock.acquire, lock.release)
     return lock
 
 
-class PerProcess(Generic[T]):
+class PerProcess[T]:
     """A value that each process makes for itself, on first use. Any thread may ask for it."""
 
     __slots__ = ("_make", "_values")

@@ -24,7 +24,7 @@ async def read_on(store: Store, id: str, seq: int, time: float) -> Sequence[Even
     return page[1:]
 
 
-async def follow(store: Store, id: str, last: Event | None) -> AsyncGenerator[Event, None]:
+async def follow(store: Store, id: str, last: Event | None) -> AsyncGenerator[Event]:
     """What follows an event, live, with any deltas that the store relays. It needs no agent and holds no fold."""
     news = asyncio.Event()
     relayed: deque[tuple[int, Delta]] = deque(maxlen=10_000)

@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -15,9 +15,7 @@ from agent_fsm.core.messages import AssistantMessage, ToolCall, Usage
 from agent_fsm.core.transcript import history_fault
 from agent_fsm.models.base import Completion, Request, Sink
 
-Line: TypeAlias = (
-    "str | ToolCall | Exception | AssistantMessage | Completion | Sequence[Line] | Callable[[Request], Any]"
-)
+type Line = str | ToolCall | Exception | AssistantMessage | Completion | Sequence[Line] | Callable[[Request], Any]
 
 
 class ScriptError(AgentError, AssertionError):

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.core import events as ev
@@ -21,10 +21,10 @@ from agent_fsm.testing.guarantees import broken_guarantees
 from agent_fsm.testing.scripted import Line, ScriptedModel, ScriptError
 from agent_fsm.turn.tools import INVALID, NO_TOOL
 
-Machine: TypeAlias = ChatAgentStateMachine[Any]
-Step: TypeAlias = str | timedelta | Callable[[Machine], Awaitable[object]]
-Replies: TypeAlias = "Mapping[str, Sequence[Line]] | Callable[[Request], Line]"
-Kind: TypeAlias = Literal[
+type Machine = ChatAgentStateMachine[Any]
+type Step = str | timedelta | Callable[[Machine], Awaitable[object]]
+type Replies = Mapping[str, Sequence[Line]] | Callable[[Request], Line]
+Kind = Literal[
     "a crash before", "a crash after", "a cancel at", "a second message at", "a cut answer in", "a provider failure in"
 ]
 

@@ -83,7 +83,7 @@ async def _run_steps(run: Run) -> AgentError | None:
                 await _leave_at_limit(run, step, error)
     except Interrupted:
         return run.stop_error
-    except (FencedError, UnknownConversationError):
+    except FencedError, UnknownConversationError:
         raise
     except AgentError as error:
         return error

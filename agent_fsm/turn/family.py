@@ -25,7 +25,7 @@ class Spending(NamedTuple):
     tokens: int = 0
     """What counts against limits: tokens that were reported, and estimates for the rest."""
 
-    def plus(self, other: "Spending") -> "Spending":
+    def plus(self, other: Spending) -> Spending:
         return Spending(self.usage + other.usage, self.tokens + other.tokens)
 
     @property
@@ -41,12 +41,12 @@ class Account:
     conversation: Conversation
     turn: Turn
     limits: Limits
-    parent: "Account | None"
+    parent: Account | None
     unreported_tokens: int = 0
     unreported_dollars: float = 0.0
     _by_child: dict[str, tuple[int, float]] = field(default_factory=dict)
 
-    def lineage(self) -> Iterator["Account"]:
+    def lineage(self) -> Iterator[Account]:
         """This account, and all that pay for it."""
         account: Account | None = self
         while account:

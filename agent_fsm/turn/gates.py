@@ -42,7 +42,7 @@ _MANY_CALLERS = 8
 """When this many are refused in a row, it is the server's fault whatever they sent."""
 
 _lock = threading.RLock()
-_gates: dict[Hashable, "Gate"] = {}
+_gates: dict[Hashable, Gate] = {}
 
 
 @after_fork
@@ -68,7 +68,7 @@ class HeldBackError(TransientModelError):
 class Ticket:
     """One call's place in a gate's queue, and then its room beyond the gate."""
 
-    def __init__(self, gate: "Gate", failures: int) -> None:
+    def __init__(self, gate: Gate, failures: int) -> None:
         self.gate = gate
         self.failures = failures
         self._loop = asyncio.get_running_loop()

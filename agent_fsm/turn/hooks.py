@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.content import File, Image, split
@@ -25,8 +25,6 @@ from agent_fsm.core.transcript import history_fault
 from agent_fsm.models.base import ModelSettings, Request, Schema
 from agent_fsm.turn.run import Run
 
-T = TypeVar("T")
-
 
 class _UnusableError(Exception):
     """A replacement can't be sent or stored. Its text says why."""
@@ -45,7 +43,7 @@ def needs_check(agent: Agent[Any], conversation: Conversation, live: LiveOptions
     return bool(every) and any(hooks.turn_start for hooks in every)
 
 
-async def apply_hooks(run: Run, name: str, subject: T, call_id: str = "") -> T:
+async def apply_hooks[T](run: Run, name: str, subject: T, call_id: str = "") -> T:
     """Pass a subject through the hooks for one point, and return it as the last of them left it."""
     result = await _apply(run, name, subject, call_id)
     if isinstance(result, Deny):
@@ -72,7 +70,7 @@ async def apply_memory(
     return shown
 
 
-async def _apply(run: Run, name: str, subject: T, call_id: str) -> T | Deny:
+async def _apply[T](run: Run, name: str, subject: T, call_id: str) -> T | Deny:
     for hook in run.hooks(name):
         verdict = await run.call(f"The {name} hook", hook, Context(run.scope(call_id)), subject)
         if verdict is None:

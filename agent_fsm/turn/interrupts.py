@@ -20,7 +20,7 @@ class Interruptible:
 
     __slots__ = ("_before", "_cancels", "_group", "_next", "_task")
 
-    def __init__(self, group: "set[Interruptible]", *, after: float | None = None) -> None:
+    def __init__(self, group: set[Interruptible], *, after: float | None = None) -> None:
         task = asyncio.current_task()
         assert task, "only a task can be interrupted"
         self._task, self._before, self._group = task, task.cancelling(), group

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio
 
@@ -13,7 +13,7 @@ from agent_fsm.turn import user_code
 from agent_fsm.turn.interrupts import Interrupted, Interruptible
 from agent_fsm.turn.run import Run
 
-OnAbandoned: TypeAlias = Callable[[asyncio.Task[Any]], object]
+type OnAbandoned = Callable[[asyncio.Task[Any]], object]
 """Gets the task that waits for a thread, when the thread's call has been given up."""
 
 

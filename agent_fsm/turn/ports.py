@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.context import Scope
@@ -14,8 +14,6 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.models.base import Completion, Model, Request, Sink
 from agent_fsm.turn.family import Caller
 
-T = TypeVar("T")
-
 
 class Child(Protocol):
     """A conversation that serves a tool call or a branch of another."""
@@ -26,7 +24,7 @@ class Child(Protocol):
     @property
     def running_task(self) -> asyncio.Task[None] | None: ...
 
-    async def commit(self, build: Callable[[Batch], T]) -> T: ...
+    async def commit[T](self, build: Callable[[Batch], T]) -> T: ...
 
     async def take_from_parent(self, decide: Decide) -> None: ...
 
@@ -85,7 +83,7 @@ class TurnSession(Protocol):
     @property
     def is_closed(self) -> bool: ...
 
-    async def commit(self, build: Callable[[Batch], T]) -> T:
+    async def commit[T](self, build: Callable[[Batch], T]) -> T:
         """Append what `build` adds to a batch, however long the store takes, and return its result."""
 
     def emit(self, delta: ev.Delta) -> None:

@@ -80,7 +80,7 @@ async def _checked(run: Run, request: Request, loader: _Loader) -> Request:
     given = replace(request, messages=tuple(request.messages))
     try:
         passed = await apply_hooks(run, "before_model", given)
-    except (Exception, Interrupted):
+    except Exception, Interrupted:
         run.record(RequestStopped(message_id=run.turn.id))
         raise
     run.withdrawn_tools = {each.name for each in given.tools} - {each.name for each in passed.tools}

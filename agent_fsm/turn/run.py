@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from agent_fsm.agents.context import Context, Scope
 from agent_fsm.agents.overrides import LiveOptions, output_types, with_overrides
@@ -29,8 +29,6 @@ from agent_fsm.turn.family import Account, Caller
 from agent_fsm.turn.gates import Ticket
 from agent_fsm.turn.interrupts import Interruptible
 from agent_fsm.turn.ports import TurnSession
-
-T = TypeVar("T")
 
 _PROGRESS_CHARS = 1000
 _ACTIONS_IN_A_ROW = 8
@@ -192,7 +190,7 @@ class Run:
         """The same, for events that depend on the conversation as it is at that commit."""
         self._unsaved.append(decide)
 
-    async def commit(self, build: Callable[[Batch], T]) -> T:
+    async def commit[T](self, build: Callable[[Batch], T]) -> T:
         """Append what has been recorded, then what `build` adds. A stop does not interrupt this.
 
         If `build` raises, or clears the batch, what was recorded waits for the next commit.

@@ -1,13 +1,12 @@
 """The three places where a tracer may wrap a turn's work. Until one is installed, they do nothing."""
 
 from collections.abc import Awaitable
-from typing import TypeAlias
 
 from agent_fsm.core.messages import ToolCall, ToolResult
 from agent_fsm.models.base import Completion, Model, Request
 from agent_fsm.turn.run import Run
 
-ToolEnd: TypeAlias = tuple[ToolResult | None, type[BaseException]]
+type ToolEnd = tuple[ToolResult | None, type[BaseException]]
 """A call's result, unless it has paused, and the type of its error if the result is one."""
 
 

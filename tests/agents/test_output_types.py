@@ -22,7 +22,7 @@ class Dog(BaseModel):
 
 
 class Tree(BaseModel):
-    children: list["Tree"] = Field(default_factory=list)
+    children: list[Tree] = Field(default_factory=list)
 
 
 class Mood(enum.Enum):

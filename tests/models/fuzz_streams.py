@@ -55,7 +55,7 @@ def mutate(data, max_size, seed):
     at = choose.randrange(len(lines))
     try:
         event = json.loads(lines[at].removeprefix(b"data: ")) if seed % 2 else None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         event = None
     if not event:
         return atheris.Mutate(data, max_size)

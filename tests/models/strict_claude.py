@@ -4,10 +4,10 @@ import json
 import types
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Annotated, Any, Literal, Required, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Required, Union, get_args, get_origin, get_type_hints
 
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
-from typing_extensions import get_type_hints, is_typeddict
+from typing_extensions import is_typeddict
 
 
 @cache

@@ -71,7 +71,7 @@ class Order(BaseModel):
 
 
 async def test_arguments_arrive_as_their_types_and_results_go_back_as_json():
-    async def place(order: "Order", schema: int, json: str = Field("x"), self=None):
+    async def place(order: Order, schema: int, json: str = Field("x"), self=None):
         assert order == Order(due=date(2030, 1, 2), colour=Colour.RED)
         return {"order": order, "rest": (schema, json, self)}
 
@@ -149,7 +149,7 @@ async def test_an_awkward_result_is_still_a_result(value):
 
 
 async def test_a_lazy_result_is_read_and_may_fail():
-    def lazy(n: int) -> "OnlyForTypeCheckers":  # noqa: F821
+    def lazy(n: int) -> OnlyForTypeCheckers:  # noqa: F821
         return (1 / divisor for divisor in [1, n])
 
     assert (await result_of(lazy, call("lazy", n=2))).text == "[1.0,0.5]"
@@ -197,7 +197,7 @@ def test_a_function_that_cannot_be_a_tool_is_refused_at_once():
 
     def opaque(lock: threading.Thread): ...
 
-    def misspelt(x: "Nope"): ...  # noqa: F821
+    def misspelt(x: Nope): ...  # noqa: F821
 
     twin = tool(lambda: 1, name="a"), tool(lambda: 2, name="a")
     for tools, cause in [

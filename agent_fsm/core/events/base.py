@@ -1,15 +1,15 @@
 """What every event has, and the move that both charts make."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.values import (
     Assignment,
 )
 
-WhenBusy: TypeAlias = Literal["queue", "steer", "interrupt", "reject"]
-Action: TypeAlias = Literal["on_exit", "on_enter", "run"]
+WhenBusy = Literal["queue", "steer", "interrupt", "reject"]
+Action = Literal["on_exit", "on_enter", "run"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

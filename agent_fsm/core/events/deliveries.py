@@ -1,13 +1,13 @@
 """What a conversation owes to the application's callbacks. With no callback there are none of these."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.events.base import Event
 from agent_fsm.core.values import Status
 
-Recipient: TypeAlias = Literal["host", "machine"]
+Recipient = Literal["host", "machine"]
 """A host's `on_reply`, or a machine's response callback."""
 
 

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from types import NoneType, UnionType
+from types import NoneType
 from typing import Any, Union, get_args, get_origin
 
 from pydantic_core import to_json
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.annotations import unalias
 from agent_fsm.core.errors import InputError
 from agent_fsm.core.messages import well_formed
 from agent_fsm.core.workflow.data import Draft, read
@@ -98,4 +99,5 @@ def _item_type(kind: Any) -> Any:
 
 
 def _options(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    kind = unalias(kind)
+    return tuple(map(unalias, get_args(kind))) if get_origin(kind) is Union else (kind,)

@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Any, get_args
 
+from agent_fsm.core.annotations import takes
 from agent_fsm.core.chart import Edge
 from agent_fsm.core.errors import ChartError
 from agent_fsm.core.events import WhenBusy
@@ -93,7 +94,7 @@ def _state_faults(state: State, fields: Mapping[str, Any]) -> Iterator[str]:
         value = getattr(state, field)
         if value is None or (isinstance(value, str) and field in ("instructions", "prompt")):
             continue
-        if not _takes_one(getattr(value, "function", value)):
+        if not takes(getattr(value, "function", value), 1):
             yield f"needs a function of one argument, the context, as its {field}"
         elif getattr(value, "needs_approval", False):
             yield f"can't ask for approval of its {field}. Make it wait in a state that a by='app' transition leaves"
@@ -115,22 +116,12 @@ def _branch_faults(state: State, fields: Mapping[str, Any]) -> Iterator[str]:
             yield f"needs an Agent in each Branch, not {branch.agent!r}"
         if branch.each is not None and branch.task is not None:
             yield "has a branch with both task= and each=. Give one"
-        if branch.each is not None and not _takes_one(branch.each):
+        if branch.each is not None and not takes(branch.each, 1):
             yield "needs a function of one argument, the data, as a branch's each"
         is_text = isinstance(branch.task, str) and branch.task.strip()
-        if not (branch.task is None or is_text or _takes_one(branch.task)):
+        if not (branch.task is None or is_text or takes(branch.task, 1)):
             yield "needs text, or a function of the data, as a branch's task"
     yield from field_faults(state, fields)
-
-
-def _takes_one(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    except ValueError:  # Some built-in functions have no signature.
-        pass
-    return True
 
 
 def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterator[str]:
@@ -147,14 +138,14 @@ def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterato
     if "model" in transition.takers and not TOOL_NAME.fullmatch(transition.trigger):
         yield "is offered to the model as a tool, so its name must be 1 to 64 letters, digits, '_' or '-'"
     if transition.guard is not None and (
-        not _takes_one(transition.guard) or _is_async(transition.guard)
+        not takes(transition.guard, 1) or _is_async(transition.guard)
     ):
         yield "needs a plain function of the data as its guard, not a string or an async function"
     seconds = transition.seconds
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         yield f"has after={transition.after!r}. Give a positive number of seconds, a timedelta or a function"
     if callable(transition.after) and (
-        not _takes_one(transition.after) or _is_async(transition.after)
+        not takes(transition.after, 1) or _is_async(transition.after)
     ):
         yield "needs a plain function of the data as its after, not an async function or one of other arguments"
     if transition.payload is None:

@@ -5,23 +5,19 @@ value. So a draft's patch has two parts. The first brings the stored data up to 
 conflicts. The second is what the caller changed, and only that part is merged with other calls' changes.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import ValidationError, from_json, to_json
+lazy from pydantic import BaseModel
 
 from agent_fsm.core.errors import InputError
 from agent_fsm.core.events import DataChanged, Event
 from agent_fsm.core.patches import Patch, apply
 from agent_fsm.core.workflow.diff import diff, snapshot
 from agent_fsm.core.workflow.merge import dotted, rebase
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
 
 _EVENT_DEPTH = 16
 """Room for the levels of JSON that an event puts around a value."""

@@ -1,7 +1,9 @@
 """A workflow: the user's chart of where a task stands, and so of which instructions and tools apply."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+lazy from pydantic import BaseModel
 
 from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.errors import ChartError
@@ -10,9 +12,6 @@ from agent_fsm.core.workflow.exits import exits_of
 from agent_fsm.core.workflow.parts import History, State, Transition
 from agent_fsm.core.workflow.rules import Rule, prove
 from agent_fsm.core.workflow.search import Graph
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
 
 
 class Workflow:
@@ -28,7 +27,7 @@ class Workflow:
         states: Sequence[State],
         transitions: Sequence[Transition] = (),
         *,
-        data: "type[BaseModel] | None" = None,
+        data: type[BaseModel] | None = None,
         rules: Sequence[Rule] = (),
         renamed: Mapping[str, str] | None = None,
         max_laps: int | None = 8,

@@ -10,15 +10,15 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import compress, count
 from operator import ne
-from typing import Any, TypeAlias
+from typing import Any
 
 from pydantic_core import to_json
 
 from agent_fsm.core.patches import Change, Patch, Path, same
 
-Snapshot: TypeAlias = tuple[Any, Any]
+type Snapshot = tuple[Any, Any]
 """An object, and the snapshots of the containers that it holds."""
-_Gap: TypeAlias = tuple[int, int, int, int]
+type _Gap = tuple[int, int, int, int]
 """A run of the old sequence (start, stop), and the run of the new one (start, stop) that takes its place."""
 
 _SCALARS = frozenset([str, int, float, bool, type(None)])
@@ -164,7 +164,7 @@ def _list(
     are = _by_index(new, _parts(now))
     old_texts, new_texts = list(map(to_json, old)), list(map(to_json, new))
     if len(old) == len(new):
-        differing = list(compress(count(), map(ne, old_texts, new_texts)))
+        differing = list(compress(count(), map(ne, old_texts, new_texts, strict=False)))
         if all(
             (item := were[i]) and item[0] is are[i] for i in differing
         ):  # Edited where they stand.

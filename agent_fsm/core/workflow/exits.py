@@ -1,11 +1,10 @@
 """Which transitions apply in an innermost state: its own, and then those of its parents."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
 
 from agent_fsm.core.workflow.parts import State, Transition
 
-Exits: TypeAlias = dict[str, list[Transition]]
+type Exits = dict[str, list[Transition]]
 """Transitions by who takes them, in the order in which they are tried.
 
 Beside the `takers` there is "watch": the automatic transitions of a parent that has no final

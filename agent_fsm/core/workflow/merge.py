@@ -63,7 +63,7 @@ class _Container:
             raise _conflict((*self.path, key))
         return new_key
 
-    def _child(self, key: str | int) -> "_Container":
+    def _child(self, key: str | int) -> _Container:
         if key not in self._children:
             new_key = self.find(key)
             base, current = self.base[key], self.current[new_key]

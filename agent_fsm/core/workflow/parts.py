@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+lazy from pydantic import BaseModel
 
 from agent_fsm.core.errors import CallbackError
 from agent_fsm.core.events import WhenBusy
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
 
 
 class GuardError(CallbackError):
@@ -66,7 +65,7 @@ class State:
 
     name: str
     _: KW_ONLY
-    states: Sequence["State"] = ()
+    states: Sequence[State] = ()
     """Its children, throughout which its settings and transitions apply. The first is the initial one."""
     instructions: str | Callable[[Any], Any] | None = None
     """Added to the agent's instructions."""
@@ -142,7 +141,7 @@ class Transition:
     """A plain function of the workflow's data. The move is legal only while it holds."""
     after: float | timedelta | Callable[[Any], float | timedelta | datetime | None] | None = None
     """Take it this many seconds after the source state was entered, or when a function of the data says."""
-    payload: "type[BaseModel] | None" = None
+    payload: type[BaseModel] | None = None
     """What the model or the application must supply. Its fields are written to the data."""
     description: str = ""
     """Tells the model when to take it."""

@@ -10,7 +10,7 @@ A memory is a set of bits, one for each pair of a parent and the last innermost 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.errors import ChartError
@@ -36,9 +36,9 @@ class _Place(NamedTuple):
     """Only for the parents that are kept apart."""
 
 
-_Reached: TypeAlias = dict[_Place, tuple[_Place, Hop] | None]
+type _Reached = dict[_Place, tuple[_Place, Hop] | None]
 """Places in the order in which they were found, each with the step that found it."""
-Marker: TypeAlias = Callable[[object, Hop], object]
+type Marker = Callable[[object, Hop], object]
 """The mark after a move. None means that the path is of no more interest."""
 
 

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import anyio
 from anyio.abc import TaskStatus
@@ -35,14 +35,13 @@ with needs_extra("mcp"):
     from mcp import types
     from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-T = TypeVar("T")
 
 START_SECONDS = 60.0
 """To connect and list the tools. A launcher such as npx may have to download the server first."""
 MAX_PAGES = 1000
 MAX_EVENT_BYTES = 64 * 2**20
 
-Transport: TypeAlias = Callable[["Connection"], AbstractAsyncContextManager[Any]]
+type Transport = Callable[[Connection], AbstractAsyncContextManager[Any]]
 # The SDK gives these codes to faults of the transport too, such as a gateway's 504, so the call may have run.
 _AMBIGUOUS = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR}
 _AMBIGUOUS |= {types.INVALID_REQUEST, types.PARSE_ERROR}
@@ -120,7 +119,7 @@ class Link:
         finally:
             connection.calls -= 1
 
-    async def _connected(self) -> "Connection | None":
+    async def _connected(self) -> Connection | None:
         if not self.is_current:
             await asyncio.wait([self._try()])
         return None if self._fault else self._connection
@@ -142,7 +141,7 @@ class Link:
         if not await self._list(new):
             await new.close()
 
-    async def _list(self, connection: "Connection") -> bool:
+    async def _list(self, connection: Connection) -> bool:
         try:
             with anyio.fail_after(START_SECONDS):
                 listed = await connection.list_tools()
@@ -286,7 +285,7 @@ _links: weakref.WeakSet[Link] = weakref.WeakSet()
 _thread = LoopThread("agent_fsm mcp")
 
 
-def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+def in_background[T](work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(_thread.submit(work))
 
 

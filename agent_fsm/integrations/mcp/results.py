@@ -36,7 +36,7 @@ def _already_said(parts: list[str], data: Any) -> bool:
     """Most servers send it as text too: whole, or the value of its only key, with a block for each item of a list."""
     value = next(iter(data.values())) if isinstance(data, dict) and len(data) == 1 else data
     items = value if isinstance(value, list) else [value]
-    itemised = 0 < len(parts) == len(items) and all(map(_spells, parts, items))
+    itemised = 0 < len(parts) == len(items) and all(map(_spells, parts, items, strict=False))
     return itemised or any(_spells(part, data) for part in parts)
 
 

@@ -57,7 +57,7 @@ class MCPServer:
     It connects on first use, and closes at `aclose()`, when it is garbage or at exit.
     """
 
-    def __init__(self, link: "Link", options: MCPOptions) -> None:
+    def __init__(self, link: Link, options: MCPOptions) -> None:
         _check(options)
         self._link, self._options = link, options
         self._offered: tuple[Sequence[types.Tool] | None, Sequence[Tool[..., Any]]] = None, ()

@@ -7,11 +7,11 @@ from temporalio.client import Client
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.reply import Reply
 from agent_fsm.integrations.temporal.dispatch import TemporalDispatcher
-from agent_fsm.runtime.host import AgentHost, Output
+from agent_fsm.runtime.host import AgentHost
 from agent_fsm.stores.postgres import PostgresStore
 
 
-class TemporalHost(AgentHost[Output]):
+class TemporalHost[Output = None](AgentHost[Output]):
     """An AgentHost whose turns run on `TemporalWorker`s, which must have the same agent and store.
 
     `temporal` is the server's host:port, or a connected client. Closing leaves accepted messages to the workers.

@@ -77,7 +77,7 @@ class TemporalDispatcher:
         """Whether an attempt at an activity is still the current one. Its worker may have slept since it began."""
         try:
             await self.client.get_async_activity_handle(task_token=task_token).heartbeat(rpc_timeout=_ASK_TIMEOUT)
-        except (RPCError, AsyncActivityCancelledError):
+        except RPCError, AsyncActivityCancelledError:
             return False
         return True
 

@@ -19,7 +19,7 @@ from agent_fsm.models.chat import OpenAIChat
 from agent_fsm.models.endpoint import Endpoint
 from agent_fsm.models.local.weights import find_weights
 
-_servers: dict[tuple[str, int], Future["Server"]] = {}
+_servers: dict[tuple[str, int], Future[Server]] = {}
 _lock = threading.Lock()
 
 

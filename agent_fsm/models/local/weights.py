@@ -10,6 +10,7 @@ from pathlib import Path
 
 from agent_fsm.core.errors import AgentError, ConfigurationError, MissingExtraError, ModelError
 from agent_fsm.extras import needs_extra
+lazy from agent_fsm.models.local.convert import QUANT, check_convertible, convert
 
 DEFAULT_MODEL = "Qwen/Qwen3-1.7B-GGUF"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -88,8 +89,6 @@ def _from_files(files: list[str], quant: str | None, fetch: Callable[[str], Path
         raise ConfigurationError(f"it has no .gguf file, nor {_SAFETENSORS} with {', '.join(_DESCRIPTIONS[:3])}")
     if quant:
         raise ConfigurationError(f"it has no GGUF builds to choose from, so leave out ':{quant}'")
-
-    from agent_fsm.models.local.convert import QUANT, check_convertible, convert
 
     sources = [fetch(name) for name in _DESCRIPTIONS if name in files]
     folder = sources[0].parent

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
@@ -15,7 +15,7 @@ from agent_fsm.server.chat.actions import Aim, Decision, Intent
 from agent_fsm.server.chat.changes import Called, Change, Ended, Retracted, Wrote
 from agent_fsm.server.chat.view import CHANNELS, Answer, Call, CallState, Channel, Link, Question, Step, View, answer_id
 
-Json: TypeAlias = dict[str, Any]
+type Json = dict[str, Any]
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError, Failure, MachineClosedError
@@ -51,7 +50,7 @@ class Ended:
     failure: Failure | None = None
 
 
-Change: TypeAlias = Wrote | Retracted | Called | Moved | Ended
+type Change = Wrote | Retracted | Called | Moved | Ended
 
 
 class Screen:

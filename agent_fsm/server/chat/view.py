@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 from urllib.parse import quote
 
 from pydantic_core import to_json
@@ -22,7 +22,7 @@ from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.server import shown
 from agent_fsm.server.access import Access
 
-Channel: TypeAlias = Literal["reasoning", "text"]
+Channel = Literal["reasoning", "text"]
 CHANNELS: tuple[Channel, ...] = ("reasoning", "text")
 UNFINISHED = ("queued", "running", "paused")
 
@@ -73,7 +73,7 @@ class Step:
     text: str = ""
     calls: tuple[Call, ...] = ()
 
-    def plus(self, channel: Channel, words: str) -> "Step":
+    def plus(self, channel: Channel, words: str) -> Step:
         if channel == "text":
             return replace(self, text=self.text + words)
         return replace(self, reasoning=self.reasoning + words)

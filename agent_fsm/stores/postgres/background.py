@@ -7,17 +7,15 @@ It is a selector loop, as psycopg can't use the kind that Windows has by default
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any
 
 from agent_fsm.loop_thread import LoopThread
-
-T = TypeVar("T")
 
 _NAME = "agent_fsm postgres"
 _thread = LoopThread(_NAME, asyncio.SelectorEventLoop)
 
 
-def run(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+def run[T](work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
     """Run a coroutine there, and wait for it here."""
     return asyncio.wrap_future(_thread.submit(work))
 
@@ -27,6 +25,6 @@ def call(callback: Callable[[], object]) -> None:
     _thread.loop.call_soon_threadsafe(callback, context=Context())
 
 
-def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+def spawn[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """From there, start a task that belongs to no caller."""
     return asyncio.create_task(work, name=_NAME, context=Context())

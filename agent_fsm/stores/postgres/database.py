@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakSet
 
 import psycopg
@@ -12,7 +12,7 @@ from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.loop_thread import after_fork, keep_inherited
 from agent_fsm.stores.per_process import around_fork
 
-Connection: TypeAlias = psycopg.AsyncConnection[tuple[Any, ...]]
+type Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 
 _DEFAULTS = {
     "fallback_application_name": "agent_fsm",
@@ -63,7 +63,7 @@ def _parse(url: str) -> dict[str, str]:
     """libpq's errors quote what it could not read, and it takes part of a badly written password for the address."""
     try:
         given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
-    except (psycopg.Error, UnicodeError):
+    except psycopg.Error, UnicodeError:
         given = None
     if (
         given is None

@@ -11,7 +11,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg import errors
@@ -20,8 +20,6 @@ from agent_fsm.core.errors import StoreError
 from agent_fsm.stores.codec import FORMAT_VERSION, check_version
 from agent_fsm.stores.postgres import schema, sql
 from agent_fsm.stores.postgres.database import Connection, Database
-
-T = TypeVar("T")
 
 PATIENCE = 10.0
 """Seconds for which a statement is tried again, once a database that had been reached has gone."""
@@ -77,7 +75,7 @@ class Pool:
             check_version(latest, self.database.name)
             self._version = latest
 
-    async def attempt(self, work: Callable[[], Awaitable[T]], *, retry: bool = True) -> T:
+    async def attempt[T](self, work: Callable[[], Awaitable[T]], *, retry: bool = True) -> T:
         """Do some work on the database, and do it again after an error that should pass. Raise only our own errors."""
         give_up = time.monotonic() + PATIENCE
         while True:

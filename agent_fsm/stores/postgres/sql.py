@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import asdict
-from typing import Any, TypeAlias
+from typing import Any
 
 from agent_fsm.stores.base import INFO_FIELDS, Query, read_cursor
 from agent_fsm.stores.codec import FORMAT_VERSION, Row
 from agent_fsm.stores.label_index import COUNT_UP_TO, entries
 from agent_fsm.stores.upgrade import columns, rows_after
 
-Statement: TypeAlias = tuple[str, dict[str, Any]]
+type Statement = tuple[str, dict[str, Any]]
 
 _NO_END = 2**63 - 1
 

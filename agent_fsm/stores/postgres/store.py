@@ -12,6 +12,7 @@ from agent_fsm.stores.base import ConversationInfo, Listener, Ownership, Query
 from agent_fsm.stores.label_index import read_info
 from agent_fsm.stores.per_process import PerProcess
 from agent_fsm.stores.postgres import background, sql
+lazy from agent_fsm.stores.postgres.lease import PostgresOwnership
 
 
 class PostgresStore:
@@ -77,7 +78,6 @@ class PostgresStore:
             self._clients.get().writer.relay(id, seq, delta)
 
     def ownership(self) -> Ownership:
-        from agent_fsm.stores.postgres.lease import PostgresOwnership
 
         return PostgresOwnership(lambda: self._clients.get().pool)
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 from agent_fsm.core.errors import ConflictError, StoreError
@@ -24,8 +24,6 @@ from agent_fsm.stores.delivery import Listeners, resolve
 from agent_fsm.stores.per_process import around_fork
 from agent_fsm.stores.sqlite.changes import Changes
 from agent_fsm.stores.sqlite.file import SQLiteFile
-
-T = TypeVar("T")
 
 _IDLE_SECONDS = 5
 POLL_SECONDS = 0.05
@@ -57,10 +55,10 @@ class FileThread:
         with _forking:
             _threads.add(self)
 
-    def run(self, work: Callable[[SQLiteFile], T]) -> asyncio.Future[T]:
+    def run[T](self, work: Callable[[SQLiteFile], T]) -> asyncio.Future[T]:
         return self._submit(_Job(work, asyncio.Future()))
 
-    def write(self, work: Callable[[SQLiteFile], T]) -> asyncio.Future[T]:
+    def write[T](self, work: Callable[[SQLiteFile], T]) -> asyncio.Future[T]:
         """Run inside a transaction. The result comes once that is on disk."""
         return self._submit(_Job(work, Write()))
 
