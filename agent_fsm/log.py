@@ -25,7 +25,6 @@ def bind_ids(conversation_id: str, turn_id: str) -> None:
 
 @cache
 def _structured() -> Any:
-
     def render(logger: Any, level: str, entry: Any) -> dict[str, Any]:
         """Put the fields in the message for plain handlers, and in the record for structured ones."""
         exc_info = entry.pop("exc_info", None)

@@ -139,7 +139,6 @@ def _document(read: _Read) -> Attachment:
 
 
 def _decode(data: bytes) -> str:
-
     # It goes by a byte order mark first. Latin-1 takes any bytes, so it never has to guess.
     return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
 

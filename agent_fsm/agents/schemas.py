@@ -21,7 +21,6 @@ class Validator[T]:
     """A type, with its normalised JSON Schema. `names` are what its quoted annotations may use."""
 
     def __init__(self, kind: Any, name: str, names: Mapping[str, Any] | None = None) -> None:
-
         config: Any = {"allow_inf_nan": False} if isfunction(kind) else None
         try:
             adapter = _in_empty_frame(partial(TypeAdapter, kind, config=config))
@@ -109,7 +108,6 @@ def _in_empty_frame(function: Callable[[], Any]) -> Any:
 
 @cache
 def _generator() -> Any:
-
     class Generator(GenerateJsonSchema):
         def field_title_should_be_set(self, schema: Any) -> bool:
             """A field's title repeats its name, and would cost tokens in every request."""

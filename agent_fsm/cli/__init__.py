@@ -5,6 +5,5 @@ lazy from agent_fsm.cli.terminal import plain_errors
 
 
 def main() -> None:
-
     with plain_errors():
         app(prog_name="agent-fsm")

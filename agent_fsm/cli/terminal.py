@@ -35,7 +35,6 @@ class Screen:
     """Standard output or standard error. It reads no markup, and makes all that it is given printable."""
 
     def __init__(self, file: TextIO) -> None:
-
         self.is_terminal = file.isatty()
         self._file, self._console = file, Console(file=file, soft_wrap=True)
         self._console.on_broken_pipe = _raise_broken_pipe  # type: ignore[method-assign]
@@ -65,7 +64,6 @@ class Screen:
 
 
 def _styled(*parts: Part) -> Text:
-
     return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
 
 

@@ -33,7 +33,6 @@ Bill = Flat | _Sum
 
 class _StoredFlat:
     def __get_pydantic_core_schema__(self, _: object, handler: Any) -> dict[str, Any]:
-
         schema: dict[str, Any] = handler.generate_schema(Flat)
         return schema | {"serialization": core_schema.plain_serializer_function_ser_schema(flatten)}
 

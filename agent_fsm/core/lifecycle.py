@@ -9,6 +9,7 @@ and is never stored.
 """
 
 from enum import StrEnum
+from functools import cache
 
 from agent_fsm.core.chart import Chart, Edge
 from agent_fsm.core.errors import Failure
@@ -50,6 +51,8 @@ LIFECYCLE = Chart(
     final=["Closed"],
 )
 
+_target = cache(LIFECYCLE.fire)
+
 IDLE_STATES = frozenset({AgentState.READY, AgentState.AWAITING_APPROVAL})
 """The states in which there is no work to do, and so no task runs."""
 
@@ -61,7 +64,7 @@ def fire(
     changes: list[Event] = []
     source = str(state)
     for trigger in triggers:
-        target = LIFECYCLE.fire(source, trigger)
+        target = _target(source, trigger)
         cause = error if trigger == "fail" else None
         changes.append(StateChanged(source, trigger, target, cause, message_id=message_id))
         source = target

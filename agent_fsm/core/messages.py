@@ -1,9 +1,10 @@
 """What a conversation's history is made of."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, TypeGuard
 
 from agent_fsm.core.attachments import Attachment
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.usage import NO_USAGE as NO_USAGE
 from agent_fsm.core.usage import Usage as Usage
 
@@ -23,7 +24,7 @@ class _Message:
     __slots__ = ("_wire",)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolCall:
     """A model's request to run a tool."""
 
@@ -38,7 +39,7 @@ class ToolCall:
     """Fields that the message's origin wants back with this call."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Citation:
     """A source that a provider gave for part of an answer. Its text comes from the web or a file: don't trust it."""
 
@@ -51,7 +52,7 @@ class Citation:
     """With `start`, the slice of the answer's text that it belongs to, if that is known."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class UserMessage(_Message):
     """What was said to the agent."""
 
@@ -69,7 +70,7 @@ class UserMessage(_Message):
     role: Literal["user"] = field(default="user", repr=False, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class AssistantMessage(_Message):
     """What the model said in one step."""
 
@@ -92,7 +93,7 @@ class AssistantMessage(_Message):
         return not (self.tool_calls or self.interrupted)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolResult(_Message):
     """What the model is told of one tool call."""
 

@@ -87,7 +87,6 @@ def maker_of(names: tuple[str, ...]) -> str | None:
 
 
 def find_vendor(vendor: str) -> Provider | None:
-
     name, url = (None, vendor) if "://" in vendor else (vendor, None)
     try:
         provider = get_snapshot().find_provider(None, name, url)
@@ -98,7 +97,6 @@ def find_vendor(vendor: str) -> Provider | None:
 
 
 def find_model(provider: Provider, names: tuple[str, ...]) -> ModelInfo | None:
-
     for name in names:
         try:
             _, model = get_snapshot().find_provider_model(name, provider, None, None)

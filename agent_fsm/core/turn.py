@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from agent_fsm.core import events as ev
@@ -13,6 +14,7 @@ from agent_fsm.core.errors import (
     RefusalError,
     TurnCancelledError,
 )
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.messages import (
     NO_USAGE,
     AssistantMessage,
@@ -28,7 +30,7 @@ _NO_OVERRIDES = ev.Overrides()
 _EXCERPT_CHARS = 500
 
 
-@dataclass
+@dataclass(slots=True)
 class Attempts:
     """The model calls of a turn, as the retry policy sees them."""
 
@@ -44,7 +46,7 @@ class Attempts:
     """What has been tried against refusals in this step. The last one lasts if the model replies."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Spent:
     """What a turn has used of its limits."""
 
@@ -56,6 +58,10 @@ class Spent:
     tokens: int = 0
     corrections: int = 0
     usage: Usage = NO_USAGE
+
+
+_ATTEMPTS, _SPENT = (attrgetter(*kind.__match_args__) for kind in (Attempts, Spent))
+"""Each gives all of the fields, for a quick copy."""
 
 
 class Crashes(NamedTuple):
@@ -95,7 +101,7 @@ class Unanswered(Enum):
     """Something that includes a state's prompt or a correction."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Answer:
     """What the model, or a state's code, answered in a workflow state."""
 
@@ -109,7 +115,7 @@ class Answer:
         return self.message.text
 
 
-@dataclass
+@dataclass(slots=True)
 class Turn:
     """The message that is being handled."""
 
@@ -137,10 +143,10 @@ class Turn:
     cancel_reason: str | None = None
     follows_reply: bool = False
     """It is a regeneration, and the turn that it goes on with already had a reply."""
+    id: str = field(init=False)
 
-    @property
-    def id(self) -> str:
-        return self.message.message_id
+    def __post_init__(self) -> None:
+        self.id = self.message.message_id
 
     @property
     def overrides(self) -> ev.Overrides:
@@ -167,14 +173,24 @@ class Turn:
 
     def preview(self) -> Turn:
         """A copy to fold further events into. It leaves out the answers, which decide nothing."""
-        copy = _copy(self)
-        copy.spent = _copy(self.spent)
-        copy.attempts = _copy(self.attempts)
-        copy.calls = {**self.calls}
-        copy.branches = {**self.branches}
-        copy.laps = {**self.laps}
-        copy.answers = []
-        return copy
+        return Turn(
+            self.message,
+            self.start,
+            self.lease,
+            Spent(*_SPENT(self.spent)),
+            Attempts(*_ATTEMPTS(self.attempts)),
+            self.crashes,
+            self.calls.copy(),
+            self.branches.copy(),
+            self.joined,
+            self.check,
+            self.unanswered,
+            [],
+            self.laps.copy(),
+            self.request,
+            self.cancel_reason,
+            self.follows_reply,
+        )
 
     def answer(self, state: str | None, message: AssistantMessage) -> None:
         if state is not None:
@@ -347,10 +363,3 @@ class Turn:
                 self._askers[id] = asker.after(event)
                 return
         raise LookupError(f"no call asked for approval {event.approval_id!r}")
-
-
-def _copy[T](original: T) -> T:
-    """`copy.copy`, in a tenth of the time."""
-    copy = object.__new__(type(original))
-    copy.__dict__ = original.__dict__.copy()
-    return copy

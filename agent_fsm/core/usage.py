@@ -1,13 +1,14 @@
 """What model calls have used."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from math import inf
 
 from agent_fsm.core import bills
 from agent_fsm.core.bills import Bill, StoredBill
+from agent_fsm.core.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Usage:
     """Tokens that servers reported, and their cost. A count that none reported is None, not zero."""
 

@@ -11,13 +11,14 @@ from typing import get_args
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import LimitError, ResumeError, TurnCancelledError
 from agent_fsm.core.fan_out import FanOut
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.progress import Progress
 
 _CUT_OFF = {kind.__name__ for kind in (ResumeError, LimitError, TurnCancelledError)}
 """Errors that stop an action from outside, so that nobody knows how far it got."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PendingAction:
     """An action that has yet to succeed."""
 

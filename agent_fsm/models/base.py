@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 
 from agent_fsm.core.errors import ConfigurationError
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, Usage
 from agent_fsm.core.workflow.checks import TOOL_NAME
 
@@ -49,7 +50,7 @@ class Schema:
         return to_json({**fields, "strict": self.strict}).decode()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Request:
     """What the model sees in one step. `messages` is valid only until the call returns.
 
@@ -91,7 +92,7 @@ def require_named_tool(request: Request) -> Request:
     return replace(request, tools=[tool], settings=replace(request.settings, tool_choice="required"))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Completion:
     """A whole reply: text, tool calls or both. The caller gives each call its `id`."""
 

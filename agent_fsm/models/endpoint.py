@@ -61,7 +61,6 @@ class Endpoint:
         return {"Authorization": f"Bearer {key}"}
 
     def make_client(self) -> AsyncOpenAI:
-
         key = self._key()
         headers = self.headers | (self._key_headers(key) if key else {})
         user, password = unquote(self._parts.username or ""), unquote(self._parts.password or "")

@@ -114,7 +114,6 @@ class Complaint:
             self._values.append((key, str(value)[:_MAX_WORDS]))
 
     def _wait(self) -> float | None:
-
         header = self._headers.get("retry-after", "")
         waits = [(self._headers.get("retry-after-ms", ""), 0.001), (header, 1)]
         with suppress(ValueError, OverflowError):

@@ -17,8 +17,8 @@ from agent_fsm.core.errors import ContextOverflowError, ModelError, TransientMod
 from agent_fsm.core.messages import Usage
 from agent_fsm.models.data import Json, as_object, as_objects, as_text, parse, serialise
 from agent_fsm.models.endpoint import Endpoint
+from agent_fsm.models.importing import load_sdk
 from agent_fsm.models.pool import Pool
-lazy from agent_fsm.models import sdk
 
 _TEMPLATE_TOKENS = 1024
 """Room for what a model's template adds to a request."""
@@ -91,8 +91,7 @@ class OllamaCheck:
         return None
 
     async def _send(self, path: str, body: bytes | None = None) -> Json:
-
-        endpoint = self._endpoint
+        sdk, endpoint = load_sdk(), self._endpoint
         client = endpoint.ready_client or await (await Pool.current()).client(endpoint, endpoint.make_client)
         url = endpoint.url.removesuffix("/v1") + path
         options: Any = client.options if isinstance(client, sdk.Client) else {"max_retries": 0}

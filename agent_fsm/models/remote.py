@@ -1,13 +1,11 @@
 """What the wire formats share: building a request, and one attempt at it under a deadline."""
 
 import asyncio
-import gc
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic_core import from_json
 lazy from openai import AsyncOpenAI
@@ -18,6 +16,7 @@ from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage, 
 from agent_fsm.models.data import Json, serialise
 from agent_fsm.models.deadline import Activity, Deadline
 from agent_fsm.models.endpoint import Endpoint
+from agent_fsm.models.importing import load_sdk
 from agent_fsm.models.media import move_media_out_of_results
 from agent_fsm.models.ollama import OllamaCheck
 from agent_fsm.models.pool import Pool
@@ -166,7 +165,7 @@ class RemoteModel(ABC):
         return message
 
     async def _attempt(self, body: bytes, reader: Reader, will_reason: bool) -> Completion:
-        sdk = _sdk()
+        sdk = load_sdk()
         pool = await Pool.current()
         client = self.endpoint.ready_client or await pool.client(self.endpoint, self.endpoint.make_client)
         response = None
@@ -324,20 +323,6 @@ def _settings_bytes(value: object) -> bytes:
         return serialise(value)
     except (ValueError, TypeError) as error:
         raise ConfigurationError(f"The model settings must be JSON data: {error}") from None
-
-
-@cache
-def _sdk() -> Any:
-    """Import the SDK with the collector paused: it would otherwise search its 100,000 new objects again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        from agent_fsm.models import sdk
-    finally:
-        if enabled:
-            gc.enable()
-            gc.collect(1)
-    return sdk
 
 
 def legal_name(name: str) -> str:

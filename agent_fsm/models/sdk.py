@@ -1,4 +1,4 @@
-"""Everything that touches the OpenAI SDK. Importing it takes half a second, so that waits for the first call."""
+"""Everything that touches the OpenAI SDK. It is slow to import, so `load_sdk` does that at the first call."""
 
 import errno
 import os

@@ -14,6 +14,7 @@ type Contents = dict[str, bytes]
 type Fetch = Callable[[str], Awaitable[bytes | None]]
 """Reads the bytes with a hash from one conversation. None means that it does not have them."""
 
+_WITH_FILES = {MessageAccepted, ToolFinished, ToolFinishedLate, HistoryImported}
 _HASH = re.compile("[0-9a-f]{64}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.-]+)*", re.ASCII)
 
@@ -29,10 +30,7 @@ def attachments_of(event: Event) -> Sequence[Attachment]:
 
 
 def attachments_in(events: Iterable[Event]) -> list[Attachment]:
-    files: list[Attachment] = []
-    for event in events:
-        files += attachments_of(event)
-    return files
+    return [file for event in events if type(event) in _WITH_FILES for file in attachments_of(event)]
 
 
 def check(file: Attachment, data: bytes | None, source: str) -> None:

@@ -73,6 +73,22 @@ def test_making_a_model_does_not_import_the_sdk():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_the_sdks_types_load_only_when_the_application_uses_them():
+    code = """
+import sys
+from agent_fsm import Agent, ChatAgentStateMachine, OpenAIChat
+print(ChatAgentStateMachine(Agent(OpenAIChat("m", base_url=sys.argv[1]))).ask("Hi."))
+print("openai.types" in sys.modules, sys.get_lazy_imports(), sys.get_lazy_imports_filter())
+import openai
+client = openai.OpenAI(base_url=sys.argv[1], api_key="none")
+chunk = next(client.chat.completions.create(model="m", messages=[], stream=True))
+print(isinstance(chunk, openai.types.chat.ChatCompletionChunk))
+"""
+    with WireServer(answer("One."), answer("Two.")) as server:
+        printed = subprocess.check_output([sys.executable, "-c", code, server.url], text=True)
+    assert printed == "One.\nFalse normal None\nTrue\n"
+
+
 async def test_a_provider_needs_and_sends_its_own_key_alone(server, ambient, monkeypatch):
     monkeypatch.setitem(PROVIDERS, "groq", (server.url, "GROQ_API_KEY"))
     model = resolve_model("groq:m")

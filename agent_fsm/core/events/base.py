@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from agent_fsm.core.errors import Failure
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.values import (
     Assignment,
 )
@@ -28,7 +29,7 @@ class Event:
     """The conversation's agent from here on. Only a first event has it, and one at which the agent changes."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class StateChanged(Event):
     """A move along one edge of the lifecycle chart or of the workflow, between innermost states."""
 
@@ -48,9 +49,14 @@ class StateChanged(Event):
         )
 
 
+_set_seq, _set_time, _set_continues = (
+    vars(Event)[name].__set__ for name in ("seq", "time", "continues")
+)
+
+
 def stamp(event: Event, seq: int, time: float, *, continues: bool = False) -> None:
     """Give a new event its place and time, before anyone else has seen it."""
-    object.__setattr__(event, "seq", seq)
-    object.__setattr__(event, "time", time)
+    _set_seq(event, seq)
+    _set_time(event, time)
     if continues:
-        object.__setattr__(event, "continues", True)
+        _set_continues(event, True)

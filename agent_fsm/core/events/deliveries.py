@@ -1,24 +1,25 @@
 """What a conversation owes to the application's callbacks. With no callback there are none of these."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.events.base import Event
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.values import Status
 
 Recipient = Literal["host", "machine"]
 """A host's `on_reply`, or a machine's response callback."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeliveryRequested(Event):
     """A host's callback wants every reply from now on, or a machine's wants this message's answer."""
 
     to: Recipient
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeliveryOwed(Event):
     """A message ended or paused in this commit, and a callback has yet to hear of it."""
 
@@ -29,7 +30,7 @@ class DeliveryOwed(Event):
     """The host that begins to deliver it at once, which saves a `DeliveryStarted`."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeliveryStarted(Event):
     """A host took a delivery. `owed`, here and below, is the `seq` of its `DeliveryOwed`."""
 
@@ -40,7 +41,7 @@ class DeliveryStarted(Event):
     """True if its host resumes no other crashed work beside it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeliveryFailed(Event):
     """The callback raised, ran out of time or was stopped. The reply is still owed."""
 
@@ -49,7 +50,7 @@ class DeliveryFailed(Event):
     error: Failure
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeliveryEnded(Event):
     """The reply is owed no longer. With an error, it was given up."""
 
@@ -60,6 +61,6 @@ class DeliveryEnded(Event):
     error: Failure | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeliveriesDropped(Event):
     """The application gave up all that was owed or requested."""

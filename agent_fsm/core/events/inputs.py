@@ -1,10 +1,11 @@
 """Inputs, which any process may append."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.events.base import Event, WhenBusy
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.messages import AssistantMessage, Message, UserMessage
 from agent_fsm.core.values import (
     MoveRequest,
@@ -12,7 +13,7 @@ from agent_fsm.core.values import (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class MessageAccepted(Event):
     """A message joined the queue. One with no text asks for a regeneration, a move or a start."""
 
@@ -43,14 +44,14 @@ class MessageAccepted(Event):
         return self.move is not None and self.move.visit is not None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CancelRequested(Event):
     """Someone asked for the running turn to end."""
 
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ApprovalDecided(Event):
     """A person approved or denied a call."""
 
@@ -61,7 +62,7 @@ class ApprovalDecided(Event):
     """Arguments to run the call with, in place of the model's."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rewound(Event):
     """The history went back to just before a message. The workflow's state and data did not."""
 
@@ -70,28 +71,28 @@ class Rewound(Event):
     """True if it passed a side effect, a move or a change to the data."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LabelsChanged(Event):
     """The conversation has these labels from here on, and no others."""
 
     labels: dict[str, str]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class HistoryImported(Event):
     """The conversation began with an existing history."""
 
     messages: tuple[Message, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ConversationLinked(Event):
     """The conversation serves a tool call or a branch of another one, which drives it."""
 
     parent: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class JournalCopied(Event):
     """All before this was copied, by a fork or an import. No host's claim carries over."""
 
@@ -100,6 +101,6 @@ class JournalCopied(Event):
     parent: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class AgentAssigned(Event):
     """A migration gave the conversation to `agent`. Nothing else changed."""

@@ -1,11 +1,10 @@
 """Events that are published and never stored."""
 
-from dataclasses import dataclass
-
 from agent_fsm.core.events.base import Event
+from agent_fsm.core.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Delta(Event):
     """A piece of a reply. `attempt` numbers the model calls of a turn, from 1."""
 
@@ -13,17 +12,17 @@ class Delta(Event):
     attempt: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TextDelta(Delta):
     """A piece of the model's text."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ReasoningDelta(Delta):
     """A piece of the model's reasoning."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ProgressDelta(Delta):
     """A whole line from `context.progress`. It is no part of the reply, and is never merged."""
 

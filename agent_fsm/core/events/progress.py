@@ -1,9 +1,10 @@
 """A turn's progress, which only its owner appends."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.events.base import Event
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, Usage
 from agent_fsm.core.values import (
     Approval,
@@ -13,7 +14,7 @@ from agent_fsm.core.values import (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TurnStarted(Event):
     """A process took the next message. Its `seq` is the epoch that fences any earlier owner."""
 
@@ -22,7 +23,7 @@ class TurnStarted(Event):
     """True if it has `turn_start` hooks, so that the message is withheld unless it passes them."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TurnResumed(Event):
     """A process took over the turn, after a decision or a crash. Its `seq` is the new epoch."""
 
@@ -32,29 +33,29 @@ class TurnResumed(Event):
     checks: bool | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ChildProgressed(Event):
     """A tool or an action of a child succeeded after a crash, so that crash is not held against the turn."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class MessageChecked(Event):
     """The `turn_start` hooks passed the turn's message."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RequestStopped(Event):
     """A `before_model` hook did not pass a request, so all that the turn added since the last reply is withheld."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ClaimsReleased(Event):
     """A host that is still alive gave up the turn, and the live objects of its messages."""
 
     owner: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class MessageJoined(Event):
     """A steering message entered the running turn, whose outcome it will share."""
 
@@ -62,7 +63,7 @@ class MessageJoined(Event):
     turn: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ModelPrompted(Event):
     """The machine spoke to the model as the user: a state's prompt, or a correction of invalid output."""
 
@@ -70,7 +71,7 @@ class ModelPrompted(Event):
     correction: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ModelResponded(Event):
     """A model call gave a reply, or was interrupted part way through one."""
 
@@ -87,7 +88,7 @@ class ModelResponded(Event):
     """True if a hook replaced the model's own reply, which is not kept."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ModelFailed(Event):
     """A model call failed. Drop the deltas of its attempt."""
 
@@ -104,7 +105,7 @@ class ModelFailed(Event):
     request: RequestRecord | None = field(default=None, repr=False, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ContextTrimmed(Event):
     """A request was refused, and is tried again with less in view. That lasts if a reply follows."""
 
@@ -122,7 +123,7 @@ class ContextTrimmed(Event):
     """The kind of error that it is meant to cure."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class HistorySummarised(Event):
     """From here on, the model sees this text in place of the first `exchanges` exchanges."""
 
@@ -134,7 +135,7 @@ class HistorySummarised(Event):
     request: RequestRecord | None = field(default=None, repr=False, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SummaryFailed(Event):
     """No summary could be made, so the model sees what it saw before."""
 
@@ -143,7 +144,7 @@ class SummaryFailed(Event):
     request: RequestRecord | None = field(default=None, repr=False, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolStarted(Event):
     """A tool is about to run. If no result follows, its outcome is unknown."""
 
@@ -154,7 +155,7 @@ class ToolStarted(Event):
     """True if the tool is. An agent says so only when it finishes, and format 1 never does."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolFinished(Event):
     """A call got its one result, whether or not the tool ran."""
 
@@ -169,7 +170,7 @@ class ToolFinished(Event):
     """True if a hook replaced the tool's own result, which is not kept."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class UsageAdded(Event):
     """Usage that no other event holds: that of `Agent.run`, or of a call that was cut off before any text."""
 
@@ -177,21 +178,21 @@ class UsageAdded(Event):
     estimated_tokens: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class KeyUsed(Event):
     """An idempotent tool or action read its key. So it is safe to resume, but not to ask for again."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolFinishedLate(Event):
     """A thread returned after its call had been given up. The model does not see this."""
 
     result: ToolResult
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ApprovalRequested(Event):
     """A call needs a decision. If a child made it, `call_id` is that child's call or branch."""
 
@@ -203,21 +204,21 @@ class ApprovalRequested(Event):
     """The next deadline of the child that asks."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ApprovalsWithdrawn(Event):
     """A paused child's deadline passed. It is driven again, and whatever still waits is asked for anew."""
 
     call_id: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TimerSet(Event):
     """When the conversation next needs its timer, as a paused child's deadline comes first or no longer does."""
 
     at: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TurnEnded(Event):
     """A message got its one outcome. A message that was withdrawn or that steered gets one too."""
 

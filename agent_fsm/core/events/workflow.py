@@ -1,10 +1,11 @@
 """What happens in a workflow, other than its moves."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from agent_fsm.core.errors import Failure
 from agent_fsm.core.events.base import Action, Event
+from agent_fsm.core.frozen import frozen
 from agent_fsm.core.messages import NO_USAGE, Usage
 from agent_fsm.core.patches import Patch
 from agent_fsm.core.values import (
@@ -14,7 +15,7 @@ from agent_fsm.core.values import (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class WorkflowStarted(Event):
     """The conversation entered the workflow's first state."""
 
@@ -24,14 +25,14 @@ class WorkflowStarted(Event):
     """That state's parents, from the outside in."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DataChanged(Event):
     """The workflow's data changed."""
 
     patch: Patch
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeadlineSet(Event):
     """Unless the state is left first, `trigger` fires at the time `at`."""
 
@@ -41,7 +42,7 @@ class DeadlineSet(Event):
     """Every deadline of the state and its parents, soonest first, beginning with this one."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ActionStarted(Event):
     """A state's code is about to run."""
 
@@ -52,7 +53,7 @@ class ActionStarted(Event):
     idempotent: bool | None = field(default=None, repr=False, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ActionFinished(Event):
     """A state's code returned or failed. `text` is what a `run` state answered."""
 
@@ -62,7 +63,7 @@ class ActionFinished(Event):
     parent: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BranchesStarted(Event):
     """A state's branches were given their tasks."""
 
@@ -74,7 +75,7 @@ class BranchesStarted(Event):
     tasks: tuple[BranchTask, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BranchStarted(Event):
     """A task is about to run, in the conversation whose id is this one's, a slash and `key`."""
 
@@ -82,7 +83,7 @@ class BranchStarted(Event):
     key: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BranchFinished(Event):
     """A task was answered, failed, or was cancelled by this conversation."""
 
@@ -98,7 +99,7 @@ class BranchFinished(Event):
     """True if all that the child ran is idempotent."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class StateRenamed(Event):
     """The current workflow state has a new name, or other parents. Nothing moved."""
 

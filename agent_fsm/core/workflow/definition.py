@@ -71,6 +71,7 @@ class Workflow:
         self.parents = {name: self.chart.paths[name][:-1] for name in self.paths}
         self.endings = {state.name for state in states if state.final}
         """The final states that end the workflow: those with no parent."""
+        self._targets: dict[tuple[str, Transition], str] = {}
         self._connect(arrows)
         self.prove({name: _listed_tools(path) for name, path in self.paths.items()})
 
@@ -103,12 +104,23 @@ class Workflow:
                 return edge
         return self._edges[state, transition]
 
+    def target(self, state: str, transition: Transition) -> str:
+        """Where the chart says that a transition leads from an innermost state. It is asked once."""
+        move = state, transition
+        if move not in self._targets:
+            self._targets[move] = self.chart.fire(
+                state, transition.trigger, lambda index: self.transitions[index] is transition
+            )
+        return self._targets[move]
+
     def find(self, stored_name: str) -> State | None:
         """The state that a journal means by a name, if there still is one."""
         return self.states.get(self.renamed.get(stored_name, stored_name))
 
     def state(self, stored_name: str) -> State:
         """The innermost state that a conversation is in, given the name that its journal has."""
+        if path := self.paths.get(stored_name):
+            return path[-1]
         state = self.find(stored_name)
         if state is None:
             raise ChartError(

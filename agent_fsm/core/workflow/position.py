@@ -155,9 +155,7 @@ class Position:
             draft.take(payload)
             events += draft.changes(data, turn.id)
 
-        target = chart.fire(
-            source, transition.trigger, lambda index: workflow.transitions[index] is transition
-        )
+        target = workflow.target(source, transition)
         left: tuple[str, ...] = ()
         entered: tuple[str, ...] = (target,)
         if chart.children:

@@ -78,7 +78,6 @@ class PostgresStore:
             self._clients.get().writer.relay(id, seq, delta)
 
     def ownership(self) -> Ownership:
-
         return PostgresOwnership(lambda: self._clients.get().pool)
 
     async def aclose(self) -> None:
