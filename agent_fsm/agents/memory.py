@@ -118,9 +118,8 @@ def _token_window(transcript: Transcript, window: Window) -> View:
 def _make_room(view: View, limit: int) -> Trim:
     older = size_of(view.older().values())
     room = limit - (view.size() - older)
-    if (
-        room < 0
-    ):  # No trim can meet the limit, and a model that saw none of its steps would repeat them.
+    if room < 0:
+        # No trim can meet the limit, and a model that saw none of its steps would repeat them.
         room = limit
     return view.shrink(room // 2) if older > room else NO_TRIM
 

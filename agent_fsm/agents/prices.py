@@ -13,6 +13,7 @@ from agent_fsm.core.messages import well_formed
 from agent_fsm.core.price_list import PERIOD_SECONDS, Calls
 from agent_fsm.core.usage import Usage
 from agent_fsm.models.base import Model
+from agent_fsm.models.ollama import is_cloud_model
 from agent_fsm.models.providers import PROVIDERS
 
 
@@ -121,8 +122,7 @@ def price_of(model: Model, given: Prices, answered: str | None = None) -> Price 
     if price:
         return price
     endpoint = getattr(model, "endpoint", None)
-    # Ollama passes a model whose tag ends in "cloud" on to its paid service.
-    is_local = getattr(endpoint, "direct", False) and not name.endswith((":cloud", "-cloud"))
+    is_local = getattr(endpoint, "direct", False) and not is_cloud_model(name)
     if is_local or getattr(model, "is_free", False):
         return _FREE
     url = getattr(endpoint, "url", None)

@@ -1,6 +1,5 @@
 """An agent as it applies in one workflow state, worked out once."""
 
-import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -18,7 +17,7 @@ from agent_fsm.agents.tools import Tool, ToolSource, tool
 from agent_fsm.core.errors import ChartError, ConfigurationError
 from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import History, State, Transition
-from agent_fsm.models.base import Model, ModelSettings, Schema
+from agent_fsm.models.base import Model, ModelSettings, Schema, legal_name
 from agent_fsm.models.providers import resolve_model
 
 type Instructions = str | Callable[[Context], str | Awaitable[str]]
@@ -244,8 +243,7 @@ def _shape(kind: Any, spelling: str) -> Shape[Any]:
     """The spelling tells `A | B` from `B | A`, which are equal but validate differently."""
     if not (callable(kind) or get_origin(kind) or hasattr(kind, "__value__")):
         raise ConfigurationError(f"An output_type must be a type, not {spelling}.")
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", getattr(kind, "__name__", "answer"))
-    return Shape(kind, name[:64])
+    return Shape(kind, legal_name(getattr(kind, "__name__", "answer")))
 
 
 def _offer(transition: Transition) -> Schema:

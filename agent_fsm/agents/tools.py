@@ -9,6 +9,7 @@ from typing import Any, Protocol, overload
 
 from agent_fsm.agents.signatures import Signature as Signature
 from agent_fsm.agents.signatures import local_names, read_signature, with_repairs
+from agent_fsm.core.annotations import is_async
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.workflow.checks import TOOL_NAME
 from agent_fsm.core.workflow.parts import Wrapper
@@ -60,12 +61,8 @@ class Tool[**P, R](Wrapper):
 
     @cached_property
     def is_async(self) -> bool:
-        """Whether calling it gives a coroutine or an async generator, and so needs no thread."""
-        function = self.function.func if isinstance(self.function, partial) else self.function
-        return any(
-            inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
-            for each in (function, type(function).__call__)
-        )
+        """If not, it needs a thread."""
+        return is_async(self.function)
 
     @cached_property
     def signature(self) -> Signature:

@@ -77,8 +77,7 @@ def _choose_agent(target: str | None, model: str | None) -> Agent[Any]:
 
 async def _refuse_wrong_agent(agent: Agent[Any], store: Store, id: str) -> None:
     """Going on without the workflow, or without the tools that were asked for, would spoil the conversation."""
-    conversation = Conversation()
-    conversation.apply_stored(await store.read(id), f"Conversation {id!r}")
+    conversation = Conversation.from_stored(id, await store.read(id))
     calls = conversation.turn.calls.values() if conversation.turn else ()
     if conversation.agent and not conversation.parent and conversation.agent.name not in agent.names:
         raise wrong_agent_error(id, conversation, Fit.FOREIGN)

@@ -127,7 +127,7 @@ async def _fault(agent: Agent[Any], archive: Archive, info: ConversationInfo, ch
     data_model = workflow.data if workflow and old not in (None, *workflow.endings) else None
     if not (data_model or info.id in children):
         return None
-    conversation = Conversation.replay(await archive.events(info.id))
+    conversation = Conversation.from_stored(info.id, await archive.events(info.id))
     try:
         if data_model:
             read(data_model, conversation.data)

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from agent_fsm.cli.loading import load_agent, open_archive
@@ -11,6 +10,7 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import InputError
 from agent_fsm.core.lifecycle import LIFECYCLE
 from agent_fsm.core.workflow.definition import Workflow
+from agent_fsm.core.workflow.position import Position
 from agent_fsm.diagram import Diagram
 
 _SUFFIXES = {"mermaid": (".mmd", ".md"), "dot": (".dot", ".gv"), "svg": (".svg",), "png": (".png",)}
@@ -32,19 +32,15 @@ def draw(target: str | None, output: Path | None, format: str | None, id: str | 
 
 
 async def _read(id: str, location: str | None) -> Conversation:
-    conversation = Conversation()
     async with open_archive(location, "read") as archive:
-        conversation.apply_stored(await archive.events(id), f"Conversation {id!r}")
-    return conversation
+        return Conversation.from_stored(id, await archive.events(id))
 
 
 def _diagram(workflow: Workflow | None, conversation: Conversation | None) -> Diagram:
     chart = workflow.chart if workflow else LIFECYCLE
     if conversation is None:
         return Diagram(chart)
-    path = [move for move in conversation.changes if move.chart == chart.name]
     if workflow is None:
-        return Diagram(chart, conversation.state.value, path)
-    new = workflow.renamed
-    path = [replace(m, source=new.get(m.source, m.source), target=new.get(m.target, m.target)) for m in path]
-    return Diagram(chart, workflow.state(conversation.visit.state if conversation.visit else chart.initial).name, path)
+        return Diagram(chart, conversation.state.value, conversation.path_on(chart.name, {}))
+    current = Position(workflow, conversation).state.name
+    return Diagram(chart, current, conversation.path_on(chart.name, workflow.renamed))

@@ -13,6 +13,7 @@ from agent_fsm.cli.view import View
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import AgentError
 from agent_fsm.core.lifecycle import IDLE_STATES
+from agent_fsm.core.workflow import deadlines
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.machine import ChatAgentStateMachine
 from agent_fsm.runtime.updates import Update
@@ -123,7 +124,7 @@ class Session:
     def _conclude(self, ending: ev.TurnEnded, answer: str) -> None:
         if ending.error and ending.status is ev.Status.CANCELLED:
             # A deadline that lapses is cancelled too, and that is nobody's failure.
-            self.failed |= not ending.message_id.startswith("deadline-")
+            self.failed |= not ending.message_id.startswith(deadlines.ID_PREFIX)
             self._reported.add(ending.error.message)
             self._err.say((ending.error.message, "yellow"), lead="  ")
         elif ending.error:

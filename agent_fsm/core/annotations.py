@@ -3,6 +3,7 @@
 import inspect
 from annotationlib import Format, call_evaluate_function
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Annotated, Any, Literal, TypeAliasType, get_args, get_origin
 
 
@@ -20,6 +21,15 @@ def takes(function: Any, count: int) -> bool:
     except ValueError:  # Some built-in functions have no signature.
         pass
     return True
+
+
+def is_async(function: Any) -> bool:
+    """Whether calling something gives a coroutine or an async generator."""
+    inner = function.func if isinstance(function, partial) else function
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in (inner, type(inner).__call__)
+    )
 
 
 def unalias(kind: Any) -> Any:

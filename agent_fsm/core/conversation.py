@@ -34,6 +34,13 @@ class Conversation(ConversationState):
             conversation.apply(event)
         return conversation
 
+    @classmethod
+    def from_stored(cls, id: str, events: Iterable[ev.Event]) -> Conversation:
+        """`replay`, for a journal that may be damaged."""
+        conversation = cls()
+        conversation.apply_stored(events, f"Conversation {id!r}")
+        return conversation
+
     def preview(self) -> Conversation:
         """A cheap copy, with no record of the past, for deciding what follows unsaved events.
 

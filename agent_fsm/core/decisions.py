@@ -64,9 +64,8 @@ def accept(
         if conversation.turn is None and len(waiting) == 1:
             state = AgentState.READY
     elif message.move and conversation.turn and conversation.turn.branches:
-        events += _end_pause(
-            conversation, conversation.turn.id
-        )  # A move does not wait for branches.
+        # A move does not wait for branches.
+        events += _end_pause(conversation, conversation.turn.id)
     events.append(message)
     if state is AgentState.READY:
         events += lifecycle.fire(state, "enqueue", message_id=message.message_id)

@@ -1,9 +1,11 @@
 """What is known of a conversation, and the questions that can be asked of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from agent_fsm.core import events as ev
+from agent_fsm.core.chart import Edge
 from agent_fsm.core.deliveries import NO_DELIVERIES, Deliveries
 from agent_fsm.core.ledger import Ledger, Outcome
 from agent_fsm.core.lifecycle import AgentState
@@ -90,6 +92,12 @@ class ConversationState:
             return None
         released_at = max(self.released.get(None, 0), self.released.get(message.holder, 0))
         return message.holder if message.seq > released_at else None
+
+    def path_on(self, chart: str, renamed: Mapping[str, str]) -> list[Edge]:
+        """The moves that it has made on a chart, under the present names of their states."""
+        moves = (move for move in self.changes if move.chart == chart)
+        now = renamed.get
+        return [Edge(now(m.source, m.source), m.trigger, now(m.target, m.target)) for m in moves]
 
     def knows(self, message_id: str) -> bool:
         turn = self.turn

@@ -304,10 +304,8 @@ class Turn:
     def _tool_started(self, event: ev.ToolStarted) -> None:
         state = self.calls[event.call_id]
         call = state.call
-        if (call.name, call.arguments) != (
-            event.name,
-            event.arguments,
-        ):  # A repeat must be the same.
+        if (call.name, call.arguments) != (event.name, event.arguments):
+            # A repeat must be the same.
             call = replace(call, name=event.name, arguments=event.arguments)
         self.calls[call.id] = Call(
             call,

@@ -1,5 +1,6 @@
 """The Model protocol: one request in, one whole reply out, with deltas pushed on the way."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +12,8 @@ from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.frozen import frozen
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, Usage
 from agent_fsm.core.workflow.checks import TOOL_NAME
+
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +71,11 @@ class Request:
     """For a reply that takes several requests: await it between them, with their usage so far, and let it raise."""
 
 
+def legal_name(name: str) -> str:
+    """A name for a tool or a schema that every server accepts."""
+    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "_"
+
+
 def given_settings(settings: ModelSettings) -> dict[str, Any]:
     """Those that are set, by name."""
     return {name: value for name in settings.__slots__ if (value := getattr(settings, name)) is not None}
@@ -121,6 +129,15 @@ class Sink(Protocol):
     def text(self, delta: str, /) -> None: ...
 
     def reasoning(self, delta: str, /) -> None: ...
+
+
+class NoSink:
+    """For a call whose pieces nobody is shown."""
+
+    def text(self, delta: str, /) -> None:
+        pass
+
+    reasoning = text
 
 
 class Model(Protocol):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from pydantic_core import from_json
 
 from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import Request, Schema, Sink
+from agent_fsm.models.base import Request, Schema, Sink, legal_name
 from agent_fsm.models.caching import MARK, breakpoints
 from agent_fsm.models.calls import Calls
 from agent_fsm.models.citations import read_annotation
@@ -24,7 +24,6 @@ from agent_fsm.models.remote import (
     STRICT,
     Body,
     RemoteModel,
-    legal_name,
 )
 
 _NOTHING: Json = {}

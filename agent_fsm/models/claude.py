@@ -10,13 +10,13 @@ from zlib import crc32
 from agent_fsm.core.attachments import data_url
 from agent_fsm.core.errors import AgentError, ConfigurationError, ModelError, TruncatedError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, UserMessage, has_attachments
-from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage
+from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage, legal_name
 from agent_fsm.models.caching import MARK
 from agent_fsm.models.claude_history import Turns, assistant_blocks, marked, text_block, unpaired_ids, without
 from agent_fsm.models.claude_reader import MessagesReader, paused_reply
 from agent_fsm.models.data import Json, as_object, serialise
 from agent_fsm.models.endpoint import AnthropicEndpoint
-from agent_fsm.models.remote import CACHE, ECHO, Body, RemoteModel, legal_name
+from agent_fsm.models.remote import CACHE, ECHO, Body, RemoteModel
 
 MAX_PAUSES = 5
 _OUTPUT_LIMITS = (32_000, 8192, 4096)

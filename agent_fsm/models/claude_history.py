@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pydantic_core import from_json
 
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall
+from agent_fsm.models.base import legal_name
 from agent_fsm.models.caching import MARK, breakpoints
 from agent_fsm.models.claude_reader import THINKING, checksum, provider_call_id, stored_blocks
 from agent_fsm.models.data import Json, as_objects, serialise
-from agent_fsm.models.remote import legal_name
 
 _MARK = b"," + serialise(MARK)[1:]
 _THINKING_STARTS = tuple(b'{"type":"%b"' % kind.encode() for kind in THINKING)

@@ -1,17 +1,14 @@
 """Where a model is served and who is asking: the URL, the credentials, and messages that give neither away."""
 
 import os
-import re
 from base64 import b64encode
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 lazy from openai import AsyncOpenAI
 
 from agent_fsm.core.errors import AuthenticationError, ConfigurationError
-from agent_fsm.core.messages import well_formed
+from agent_fsm.credentials import origin_of, safe_line, split_http_url
 lazy from agent_fsm.models.sdk import Client
-
-_MAX_MESSAGE = 600
 
 
 class Endpoint:
@@ -28,15 +25,12 @@ class Endpoint:
             base_url = str(client.base_url)
         self.ready_client = client
         self._ambient_url = self._url_in_environment() if base_url is None else None
-        try:
-            self._parts = parts = urlsplit((self._ambient_url or base_url or "").strip())
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid:  # The URL is left out, as there is no telling which part of it is a password.
+        parts = split_http_url((self._ambient_url or base_url or "").strip())
+        if parts is None:
             source = f"{self._prefix}_BASE_URL" if base_url is None else "base_url"
             raise ConfigurationError(f"{source} must be an http or https URL, such as http://localhost:8000/v1.")
-        self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+        self._parts = parts
+        self.url = origin_of(parts) + parts.path.rstrip("/")
         """The base URL with no credentials or query."""
         self.host = parts.hostname or ""
         self.is_openai = f".{self.host}".endswith(".api.openai.com")
@@ -98,13 +92,8 @@ class Endpoint:
         return "Pass a valid api_key."
 
     def safe_line(self, message: str) -> str:
-        """A server's or library's words as one short line, with no secret and no control character."""
         ready_key = getattr(self.ready_client, "api_key", "")
-        for secret in sorted(filter(None, {*self._secrets, ready_key, self._parts.password}), key=len, reverse=True):
-            # A placeholder such as "x" is hidden only where it stands alone.
-            message = re.sub(re.escape(secret) if len(secret) > 7 else rf"\b{re.escape(secret)}\b", "***", message)
-        line = " ".join("".join(c if c.isprintable() else " " for c in well_formed(message[:20_000])).split())
-        return line if len(line) <= _MAX_MESSAGE else line[:_MAX_MESSAGE] + "…"
+        return safe_line(message, {*self._secrets, ready_key, self._parts.password})
 
 
 class AnthropicEndpoint(Endpoint):

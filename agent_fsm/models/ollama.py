@@ -24,6 +24,11 @@ _TEMPLATE_TOKENS = 1024
 """Room for what a model's template adds to a request."""
 
 
+def is_cloud_model(name: str) -> bool:
+    """Whether Ollama passes calls to it on to its paid service."""
+    return name.endswith((":cloud", "-cloud"))
+
+
 class Server(Enum):
     UNKNOWN = auto()
     OLLAMA = auto()
@@ -36,8 +41,8 @@ class OllamaCheck:
 
     def __init__(self, endpoint: Endpoint, name: str, timeout: float) -> None:
         self._endpoint, self._name, self._timeout = endpoint, name, timeout
-        is_cloud = name.endswith((":cloud", "-cloud")) or endpoint.host == "ollama.com"
-        self._server = Server.OTHER if is_cloud else Server.UNKNOWN
+        is_hosted = is_cloud_model(name) or endpoint.host == "ollama.com"
+        self._server = Server.OTHER if is_hosted else Server.UNKNOWN
 
     def enable(self) -> None:
         if self._server is Server.UNKNOWN:

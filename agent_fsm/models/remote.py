@@ -12,7 +12,16 @@ lazy from openai import AsyncOpenAI
 
 from agent_fsm.core.errors import AuthenticationError, ConfigurationError, ModelError, TransientModelError
 from agent_fsm.core.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage, has_attachments
-from agent_fsm.models.base import Completion, Request, Schema, Sink, add_usage, named_tool, require_named_tool
+from agent_fsm.models.base import (
+    Completion,
+    Request,
+    Schema,
+    Sink,
+    add_usage,
+    legal_name,
+    named_tool,
+    require_named_tool,
+)
 from agent_fsm.models.data import Json, serialise
 from agent_fsm.models.deadline import Activity, Deadline
 from agent_fsm.models.endpoint import Endpoint
@@ -30,7 +39,6 @@ MEDIA_IN_RESULTS = "media_in_results"
 CACHE = "cache_control"
 NAMED_TOOL_REFUSED = r"tool.?choice"
 _LINGER_SECONDS = 0.25
-_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _NO_ANSWER = serialise({"role": "assistant", "content": "(no answer)"})
 
 
@@ -323,11 +331,6 @@ def _settings_bytes(value: object) -> bytes:
         return serialise(value)
     except (ValueError, TypeError) as error:
         raise ConfigurationError(f"The model settings must be JSON data: {error}") from None
-
-
-def legal_name(name: str) -> str:
-    """A name that every server accepts, though a model may have made up one that they don't."""
-    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "_"
 
 
 def _is_json_object(text: str) -> bool:

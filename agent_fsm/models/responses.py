@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from agent_fsm.core.errors import TransientModelError
 from agent_fsm.core.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import Request, Schema, Sink
+from agent_fsm.models.base import Request, Schema, Sink, legal_name
 from agent_fsm.models.citations import read_annotation
 from agent_fsm.models.data import Json, Quotes, as_object, as_objects, as_text, storable
 from agent_fsm.models.deadline import Activity
@@ -19,7 +19,6 @@ from agent_fsm.models.remote import (
     NAMED_TOOL_REFUSED,
     STRICT,
     RemoteModel,
-    legal_name,
 )
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")

@@ -1,13 +1,13 @@
 """The conversation that a replay's turns run in. It has no store, and its time is the recording's."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from agent_fsm.agents.agent import Agent
 from agent_fsm.agents.overrides import LiveOptions
-from agent_fsm.clock import Clock
+from agent_fsm.clock import ManualClock
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
 from agent_fsm.core.batch import Batch
@@ -29,32 +29,11 @@ _ROUNDING = 0.05
 """Seconds by which a deadline may come out later than it did, as only commits have a recorded time."""
 
 
-class RecordedClock(Clock):
-    def __init__(self, now: float) -> None:
-        self._now = now
-        self._timers: dict[object, tuple[float, Callable[[], object]]] = {}
-
-    def now(self) -> float:
-        return self._now
-
-    def call_at(
-        self, when: float, callback: Callable[[], Awaitable[None] | None]
-    ) -> Callable[[], None]:
-        key = object()
-        self._timers[key] = when, callback
-
-        def cancel() -> None:
-            self._timers.pop(key, None)
-
-        return cancel
-
+class RecordedClock(ManualClock):
     def advance_to(self, now: float) -> bool:
         """Say whether that called anything."""
         self._now = max(self._now, now)
-        due = [key for key, (when, _) in self._timers.items() if when <= self._now]
-        for key in due:
-            self._timers.pop(key)[1]()
-        return bool(due)
+        return bool(self._call_due())
 
 
 class Stage:

@@ -143,7 +143,7 @@ class Archive:
         while end < len(events) and events[end].continues:
             end += 1
         family = {id: events[:end]}
-        for key in unfinished_children(Conversation.replay(family[id]), resume):
+        for key in unfinished_children(Conversation.from_stored(id, family[id]), resume):
             # It goes on from where it has got to, and repeats nothing.
             child = f"{id}/{key}"
             if await self._store.read(child, limit=1):
@@ -197,7 +197,7 @@ class Archive:
 
     async def drop_deliveries(self, id: str) -> None:
         """Give up the replies that a conversation owes. It owes no more until a callback is used on it."""
-        batch = Batch(Conversation.replay(await self.events(id)), self._clock.now())
+        batch = Batch(Conversation.from_stored(id, await self.events(id)), self._clock.now())
         batch.add([ev.DeliveriesDropped()])
         await self._store.append(id, batch.events)
 
@@ -207,7 +207,7 @@ class Archive:
         """Record a new name for a conversation's workflow state, for its agent, or for both."""
         events: list[ev.Event] = [] if state is None else [ev.StateRenamed(state)]
         if agent is not None:
-            recorded = Conversation.replay(await self.events(info.id)).agent
+            recorded = Conversation.from_stored(info.id, await self.events(info.id)).agent
             assignment = ev.Assignment(agent, swapped=bool(recorded and recorded.swapped))
             events.append(ev.AgentAssigned(agent=assignment))
         for seq, event in enumerate(events, info.seq + 1):
@@ -242,7 +242,7 @@ class Archive:
             parent = None if member == original else name.rpartition("/")[0]
             copies[name] = _settled(
                 events,
-                f"Conversation {member!r}",
+                member,
                 ev.JournalCopied(resume, parent),
                 self._clock.now(),
                 labels if parent is None else None,
@@ -251,9 +251,8 @@ class Archive:
                 raise ConflictError(
                     f"There is already a conversation {name!r}. Choose another id, or delete that one."
                 )
-        for name, journal in reversed(
-            copies.items()
-        ):  # The parent comes last, so it never lacks a child.
+        for name, journal in reversed(copies.items()):
+            # The parent comes last, so it never lacks a child.
             await self._store.append(name, journal)
 
 
@@ -269,14 +268,13 @@ def unfinished_children(conversation: Conversation, resume: bool) -> set[str]:
 
 def _settled(
     events: Sequence[ev.Event],
-    source: str,
+    id: str,
     copied: ev.JournalCopied,
     now: float,
     labels: Mapping[str, str] | None,
 ) -> list[ev.Event]:
     """A journal marked as a copy. Unless it is resumed, its unfinished messages are cancelled."""
-    original = Conversation()
-    original.apply_stored(events, source)
+    original = Conversation.from_stored(id, events)
     batch = Batch(original, now)
     is_relabelled = labels is not None and labels != original.labels
     batch.add([copied, ev.LabelsChanged(dict(labels or {}))] if is_relabelled else [copied])

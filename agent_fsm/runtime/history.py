@@ -26,9 +26,8 @@ from agent_fsm.core.messages import (
 )
 from agent_fsm.core.view import clip
 from agent_fsm.ids import new_call_id
+from agent_fsm.models.data import Json
 from agent_fsm.runtime.inputs import as_read_back
-
-type Json = dict[str, Any]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_PARTS = ("image_url", "input_image", "file", "input_file", "input_audio")

@@ -140,9 +140,8 @@ class AgentHost[Output = None]:
         self._recent[id] = session
         self._recent.move_to_end(id)
         if len(self._recent) > self._max_idle:
-            self._recent.popitem(
-                last=False
-            )  # If it is busy or in use, it lives on until it is not.
+            # If the oldest is busy or in use, it lives on until it is not.
+            self._recent.popitem(last=False)
         return session
 
     def _refuse_if_closing(self) -> None:
@@ -211,9 +210,8 @@ class AgentHost[Output = None]:
             session.refuse_if_wrong_agent()
             for message_id in session.conversation.unsettled:
                 await session.wait_for_reply(message_id)
-        except (
-            AgentError
-        ) as error:  # One damaged conversation must not keep the rest from starting.
+        except AgentError as error:
+            # One damaged conversation must not keep the rest from starting.
             log(logging.ERROR, "recovery_failed", conversation_id=id, error=str(error))
             return False
         return True

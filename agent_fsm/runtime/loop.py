@@ -179,9 +179,8 @@ class HostLoop:
         """Start a task that a move may cancel, as `start` does the same work on the next loop."""
         if running_loop() is self._loop:
             return _start_task(call(), None, self._chores, self._loop)
-        return _start_task(
-            self.run(call), None, set(), None
-        )  # A FakeClock calls back on its caller's loop.
+        # A FakeClock calls back on its caller's loop.
+        return _start_task(self.run(call), None, set(), None)
 
     async def cancel_tasks(self) -> None:
         tasks = [*self._tasks, *self._chores]

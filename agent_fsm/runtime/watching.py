@@ -110,10 +110,12 @@ class Watching[Output = None]:
         """A chart with the current state and the path taken: the workflow if there is one, else the lifecycle."""
 
         chart = chart or ("workflow" if self.agent.workflow else "lifecycle")
-        path = [change for change in self.state_history if change.chart == chart]
         if chart == "lifecycle":
-            return Diagram(LIFECYCLE, self.current_state.value, path)
-        return Diagram(self._position().workflow.chart, self.workflow_state, path)
+            changes = [change for change in self.state_history if change.chart == chart]
+            return Diagram(LIFECYCLE, self.current_state.value, changes)
+        workflow = self._position().workflow
+        path = self._conversation.path_on(chart, workflow.renamed)
+        return Diagram(workflow.chart, self.workflow_state, path)
 
     @property
     def pending_approvals(self) -> tuple[ev.Approval, ...]:

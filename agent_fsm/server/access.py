@@ -16,6 +16,7 @@ from starlette.requests import Request
 
 from agent_fsm.core import errors
 from agent_fsm.core.errors import AgentError, ConfigurationError, Failure, UnknownConversationError
+from agent_fsm.core.workflow import deadlines
 from agent_fsm.ids import new_id
 from agent_fsm.runtime.host import AgentHost
 from agent_fsm.runtime.inputs import check_id
@@ -122,8 +123,8 @@ class Access:
 
     def message_id(self, given: str | None) -> str:
         """The id for a new message. One that took a deadline's id would keep that deadline from firing."""
-        if self.user and given and given.startswith("deadline-"):
-            raise errors.InputError("A message id can't begin with 'deadline-'.")
+        if self.user and given and given.startswith(deadlines.ID_PREFIX):
+            raise errors.InputError(f"A message id can't begin with {deadlines.ID_PREFIX!r}.")
         return new_id() if given is None else given
 
     def stored_id(self, id: str) -> str:

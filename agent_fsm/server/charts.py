@@ -56,14 +56,11 @@ class Standing:
 def standings(journal: KeptJournal, conversation: Conversation, workflow: Workflow | None) -> dict[str, Standing]:
     """Without a workflow, its chart is the moves that the journal holds."""
     new = workflow.renamed if workflow else {}
-    paths: dict[str, list[Edge]] = {"lifecycle": [], "workflow": []}
-    for move in conversation.changes:
-        paths[move.chart].append(Edge(move.source, move.trigger, move.target))
-    found = {"lifecycle": Standing(LIFECYCLE, conversation.state.value, paths["lifecycle"])}
+    found = {"lifecycle": Standing(LIFECYCLE, conversation.state.value, conversation.path_on("lifecycle", {}))}
     if workflow or journal.states:
         chart = workflow.chart if workflow else _journal_chart(journal)
         current = conversation.visit.state if conversation.visit else chart.initial
-        path = [Edge(new.get(e.source, e.source), e.trigger, new.get(e.target, e.target)) for e in paths["workflow"]]
+        path = conversation.path_on("workflow", new)
         found["workflow"] = Standing(chart, chart.innermost(new.get(current, current)), path)
     return found
 

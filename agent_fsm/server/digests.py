@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from itertools import batched
 
 from agent_fsm.core import events as ev
 from agent_fsm.core.errors import StoreError
@@ -30,9 +31,8 @@ class Digests[T]:
             with suppress(StoreError):
                 known[key] = await self._read(wanted[key])
 
-        unknown = [key for key in wanted if key not in known]
-        for start in range(0, len(unknown), _AT_ONCE):
-            await asyncio.gather(*map(learn, unknown[start : start + _AT_ONCE]))
+        for keys in batched([key for key in wanted if key not in known], _AT_ONCE, strict=False):
+            await asyncio.gather(*map(learn, keys))
         return {key[0]: known[key] for key in wanted if key in known}
 
 

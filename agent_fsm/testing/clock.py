@@ -2,39 +2,26 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from datetime import timedelta
 
-from agent_fsm.clock import Clock
+from agent_fsm.clock import Callback, ManualClock
 
 
-class FakeClock(Clock):
+class FakeClock(ManualClock):
     """Pass it as a machine's or a host's `clock`. Deadlines wait for `advance`; backoff passes by itself."""
 
     def __init__(self, now: float = 1_800_000_000.0) -> None:
-        self._now = now
-        self._timers: dict[object, tuple[float, Callable[[], Awaitable[None] | None]]] = {}
+        super().__init__(now)
         self._started: list[asyncio.Future[None]] = []
 
-    def now(self) -> float:
-        return self._now
-
-    def call_at(self, when: float, callback: Callable[[], Awaitable[None] | None]) -> Callable[[], None]:
-        key = object()
-        self._timers[key] = when, callback
+    def call_at(self, when: float, callback: Callback) -> Callable[[], None]:
         if when <= self._now:
             asyncio.get_running_loop().call_soon(self._fire)
-
-        def cancel() -> None:
-            self._timers.pop(key, None)
-
-        return cancel
+        return super().call_at(when, callback)
 
     def _fire(self) -> None:
-        while due := [key for key, (when, _) in self._timers.items() if when <= self._now]:
-            _, callback = self._timers.pop(min(due, key=lambda key: self._timers[key][0]))
-            if inspect.isawaitable(started := callback()):
-                self._started.append(asyncio.ensure_future(started))
+        self._started += [asyncio.ensure_future(each) for each in self._call_due() if inspect.isawaitable(each)]
 
     async def sleep_until(self, when: float) -> None:
         await self.advance(max(0, when - self._now))

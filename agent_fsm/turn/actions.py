@@ -96,9 +96,8 @@ async def _invoke(run: Run, step: steps.RunAction, scope: Scope) -> Any:
         ) from None
     except ToolError:
         raise
-    except (
-        AgentError
-    ) as error:  # Such as another machine's. Our own errors' words are safe to keep.
+    except AgentError as error:
+        # Such as another machine's. Our own errors' words are safe to keep.
         raise CallbackError(f"{what} raised {Failure.of(error)}") from error
     except Exception as error:
         raise user_code.blame(what, error) from error

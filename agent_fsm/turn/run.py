@@ -223,9 +223,8 @@ class Run:
         """Save in a task of its own, which nothing cancels. Any thread may call this."""
 
         async def save() -> None:
-            with suppress(
-                FencedError, AgentError
-            ):  # The turn meets the same at its own next commit.
+            with suppress(FencedError, AgentError):
+                # The turn meets the same at its own next commit.
                 await self.save()
 
         self.session.call_soon(lambda: self.session.spawn(save()))

@@ -19,7 +19,7 @@ from agent_fsm.core.messages import Message, UserMessage, has_attachments, well_
 from agent_fsm.core.transcript import SUMMARY_HEADING
 from agent_fsm.core.usage import NO_USAGE, Usage
 from agent_fsm.core.view import TOKEN_BYTES, View, attachment_names
-from agent_fsm.models.base import Completion, Model, ModelSettings, Request
+from agent_fsm.models.base import Completion, Model, ModelSettings, NoSink, Request
 from agent_fsm.models.providers import resolve_model
 from agent_fsm.models.records import record_of
 from agent_fsm.turn.budgets import check_budgets
@@ -39,13 +39,6 @@ _MAX_REFUSALS = 30
 _PASSED_OVER = "[A part that the server refused to summarise is left out.]"
 _SETTINGS = ModelSettings(extra_body={"cache_control": None})
 """No later request begins as this one does, so writing it to a cache would only cost more."""
-
-
-class _NoSink:
-    def text(self, delta: str, /) -> None:
-        pass
-
-    reasoning = text
 
 
 class _Backlog:
@@ -167,7 +160,7 @@ async def _write(run: Run, writer: Model, backlog: _Backlog, piece: str) -> Comp
     request = Request(_INSTRUCTIONS, (UserMessage(text.rstrip() or "."),), settings=_SETTINGS)
     request = await _checked(run, request)
     backlog.request = record_of(run.conversation, writer.name, request)
-    completion = await complete(run, writer, request, _NoSink())
+    completion = await complete(run, writer, request, NoSink())
     if not completion.message.text.strip():
         raise ModelError("The summary was empty.", usage=completion.usage)
     return completion

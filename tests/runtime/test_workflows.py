@@ -489,6 +489,24 @@ async def test_a_stored_state_that_no_longer_exists_is_named_and_a_rename_map_mo
     assert (await store.list())[0].workflow_state == "New"
 
 
+async def test_a_diagram_shows_the_path_that_was_taken_before_a_rename():
+    def workflow(first, **settings):
+        return Workflow(
+            [State(first), State("End", final=True)], [Transition("end", first, "End", by="app")], **settings
+        )
+
+    async def ended(machine):
+        await machine.fire("end")
+        return machine
+
+    renamed, fresh = (
+        await ended(machine_for(workflow=workflow("Old"))),
+        await ended(machine_for(workflow=workflow("New"))),
+    )
+    renamed.agent = agent_for(workflow=workflow("New", renamed={"Old": "New"}))
+    assert renamed.diagram().dot == fresh.diagram().dot
+
+
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.integers())
 def test_a_model_that_calls_anything_never_leaves_the_chart_or_runs_a_forbidden_tool(seed):

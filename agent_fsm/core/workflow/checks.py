@@ -1,6 +1,5 @@
 """What is wrong with a workflow. Each check yields one sentence for each fault."""
 
-import inspect
 import math
 import re
 from collections import Counter
@@ -9,7 +8,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Any, get_args
 
-from agent_fsm.core.annotations import takes
+from agent_fsm.core.annotations import is_async, takes
 from agent_fsm.core.chart import Edge
 from agent_fsm.core.errors import ChartError
 from agent_fsm.core.events import WhenBusy
@@ -138,14 +137,14 @@ def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterato
     if "model" in transition.takers and not TOOL_NAME.fullmatch(transition.trigger):
         yield "is offered to the model as a tool, so its name must be 1 to 64 letters, digits, '_' or '-'"
     if transition.guard is not None and (
-        not takes(transition.guard, 1) or _is_async(transition.guard)
+        not takes(transition.guard, 1) or is_async(transition.guard)
     ):
         yield "needs a plain function of the data as its guard, not a string or an async function"
     seconds = transition.seconds
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         yield f"has after={transition.after!r}. Give a positive number of seconds, a timedelta or a function"
     if callable(transition.after) and (
-        not takes(transition.after, 1) or _is_async(transition.after)
+        not takes(transition.after, 1) or is_async(transition.after)
     ):
         yield "needs a plain function of the data as its after, not an async function or one of other arguments"
     if transition.payload is None:
@@ -161,12 +160,6 @@ def _transition_faults(transition: Transition, fields: Iterable[str]) -> Iterato
 
 def _is_model(kind: object) -> bool:
     return isinstance(kind, type) and hasattr(kind, "model_fields")
-
-
-def _is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    )
 
 
 def names(

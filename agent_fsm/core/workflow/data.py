@@ -166,9 +166,8 @@ def _dump(model: type[BaseModel], value: BaseModel) -> dict[str, Any]:
     """Data that can't be read back would stop the conversation for good, and data that reads back changed is lost."""
     text = _write(value)
     try:
-        data: dict[str, Any] = read_back(
-            text, allow_inf_nan=False
-        )  # A store would write them as null.
+        # A store would write NaN and infinity as null.
+        data: dict[str, Any] = read_back(text, allow_inf_nan=False)
     except ValueError as error:
         raise _unstorable(error) from error
     copy = _load(model, text)

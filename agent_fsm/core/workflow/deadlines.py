@@ -24,6 +24,9 @@ from agent_fsm.core.workflow.definition import Workflow
 from agent_fsm.core.workflow.parts import Transition
 from agent_fsm.core.workflow.position import Position
 
+ID_PREFIX = "deadline-"
+"""What the id of a deadline's request begins with."""
+
 
 def check(batch: Batch, workflow: Workflow | None) -> None:
     """Queue a deadline that has passed, and don't let a pause for approval hold it up."""
@@ -45,7 +48,7 @@ def queue_if_passed(conversation: Conversation, workflow: Workflow, now: float) 
     if workflow.data and any(each.guard or not each.seconds for each in position.exits("deadline")):
         read(workflow.data, conversation.data)
     message = ev.MessageAccepted(
-        message_id=f"deadline-{deadline.seq}-{round(deadline.time * 1000)}",
+        message_id=f"{ID_PREFIX}{deadline.seq}-{round(deadline.time * 1000)}",
         move=ev.MoveRequest(deadline.trigger, visit=visit.entry.seq),
         when_busy="steer",
     )

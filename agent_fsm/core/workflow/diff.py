@@ -165,9 +165,8 @@ def _list(
     old_texts, new_texts = list(map(to_json, old)), list(map(to_json, new))
     if len(old) == len(new):
         differing = list(compress(count(), map(ne, old_texts, new_texts, strict=False)))
-        if all(
-            (item := were[i]) and item[0] is are[i] for i in differing
-        ):  # Edited where they stand.
+        if all((item := were[i]) and item[0] is are[i] for i in differing):
+            # Edited where they stand.
             for i in differing:
                 yield from _value(old[i], new[i], were[i], are[i], (*path, i))
             return

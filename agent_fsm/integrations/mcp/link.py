@@ -25,6 +25,7 @@ from agent_fsm.core.decisions import unknown_outcome
 from agent_fsm.core.errors import AgentError, ToolError
 from agent_fsm.core.messages import ToolCall
 from agent_fsm.core.workflow.data import describe
+from agent_fsm.credentials import safe_line
 from agent_fsm.extras import needs_extra
 from agent_fsm.log import log
 from agent_fsm.loop_thread import LoopThread, after_fork, keep_inherited
@@ -57,7 +58,7 @@ class Link:
 
     def __init__(self, name: str, transport: Transport, secrets: Iterable[str]) -> None:
         self.name, self._transport = name, transport
-        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        self._secrets = list(secrets)
         self.listed: Sequence[types.Tool] | None = None
         self.instructions = ""
         self.forget()
@@ -168,9 +169,7 @@ class Link:
             text = f"{error.strerror}. Check the command and cwd; each argument is a string of its own"
         elif isinstance(error, ValidationError):
             text = f"its answer is not valid MCP: {describe(error)}"
-        for secret in self._secrets:
-            text = re.sub(re.escape(secret) if len(secret) > 7 else rf"\b{re.escape(secret)}\b", "***", text)
-        return " ".join("".join(c if c.isprintable() else " " for c in text[:600]).split())
+        return safe_line(text, self._secrets)
 
     async def close(self) -> None:
         connection = self._connection

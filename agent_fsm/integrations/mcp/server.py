@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import re
 import shutil
 import sys
 import weakref
@@ -11,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self, TypedDict, Unpack
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote
 
 from pydantic import AfterValidator, TypeAdapter
 
@@ -21,10 +20,11 @@ from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.core.view import clip
 from agent_fsm.core.workflow.checks import TOOL_NAME
 from agent_fsm.core.workflow.data import read_back
+from agent_fsm.credentials import origin_of, split_http_url
 from agent_fsm.extras import needs_extra
 from agent_fsm.integrations.mcp.link import MAX_EVENT_BYTES, Connection, Link, in_background
 from agent_fsm.integrations.mcp.results import as_value
-from agent_fsm.models.base import Schema
+from agent_fsm.models.base import Schema, legal_name
 
 with needs_extra("mcp"):
     import httpx2
@@ -90,12 +90,8 @@ class MCPServer:
         sent = {name: value.strip() for name, value in _texts("headers", headers).items()}
         if bad := next((name for name, value in sent.items() if not (value.isascii() and value.isprintable())), None):
             raise ConfigurationError(f"The header {bad!r} has a line break or another character that it can't carry.")
-        try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
+        parts = split_http_url(url)
+        if parts is None:
             raise ConfigurationError("An MCP server's URL must be http or https, such as http://localhost:8000/mcp.")
 
         @asynccontextmanager
@@ -117,7 +113,7 @@ class MCPServer:
         secrets = [value.rpartition(" ")[2] for value in sent.values()] + [value for _, value in parse_qsl(parts.query)]
         secrets += [unquote(parts.password or parts.username or ""), parts.query]
         secrets += [segment for segment in parts.path.split("/") if len(segment) > 7]
-        return cls(Link(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", transport, secrets), options)
+        return cls(Link(origin_of(parts), transport, secrets), options)
 
     @property
     def instructions(self) -> str:
@@ -217,7 +213,7 @@ def _safe_name(name: str) -> str:
     """It depends on no other tool's name, so a stored or approved call can't come to mean another tool."""
     if TOOL_NAME.fullmatch(name):
         return name
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return f"{legal_name(name)[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def _sendable(arguments: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 
 from agent_fsm.core.errors import ModelError, TruncatedError
 from agent_fsm.core.messages import NO_USAGE, AssistantMessage, Message, ToolCall, ToolResult, UserMessage
-from agent_fsm.models.base import Completion, Model, ModelSettings, Request, Schema, Sink
+from agent_fsm.models.base import Completion, Model, ModelSettings, NoSink, Request, Schema, Sink
 from agent_fsm.models.data import as_object
 
 _NONE = "none"
@@ -51,19 +51,12 @@ _JSON_OPTIONS = {
 }
 
 
-class _Discard:
-    def text(self, delta: str, /) -> None:
-        pass
-
-    reasoning = text
-
-
 async def complete_guided(model: Model, request: Request, sink: Sink) -> Completion:
     """One step on a llama.cpp server whose chat template knows nothing of tools."""
     usage = NO_USAGE
     if request.tools and request.settings.tool_choice != "none":
         try:
-            choice = await model.complete(_choice_request(request), _Discard())
+            choice = await model.complete(_choice_request(request), NoSink())
         except TruncatedError as error:
             error.partial_text = ""  # Half a call is no part of an answer.
             raise

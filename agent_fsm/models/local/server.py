@@ -49,7 +49,7 @@ class Server:
         params.verbosity = -1
         params.warmup = False
         params.cache_ram_mib = 1024  # For the prompts of other conversations. The default is 8 GB.
-        params.cpuparams_batch.n_threads, params.cpuparams.n_threads = thread_counts(_cpus())
+        params.cpuparams_batch.n_threads, params.cpuparams.n_threads = thread_counts(os.process_cpu_count() or 1)
         _read_ahead(weights)
         try:
             self._llama = xllamacpp.Server(params)
@@ -109,10 +109,6 @@ def thread_counts(cpus: int) -> tuple[int, int]:
     """
     writing = max(1, min(cpus // 2, 16))
     return max(writing, min(cpus, 4)), writing
-
-
-def _cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _read_ahead(weights: Path) -> None:

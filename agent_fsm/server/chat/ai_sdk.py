@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
@@ -10,12 +10,11 @@ from pydantic_core import from_json, to_json
 
 from agent_fsm.core.errors import InputError
 from agent_fsm.core.events import Status
+from agent_fsm.models.data import Json
 from agent_fsm.server import wire
 from agent_fsm.server.chat.actions import Aim, Decision, Intent
 from agent_fsm.server.chat.changes import Called, Change, Ended, Retracted, Wrote
 from agent_fsm.server.chat.view import CHANNELS, Answer, Call, CallState, Channel, Link, Question, Step, View, answer_id
-
-type Json = dict[str, Any]
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 
@@ -149,9 +148,8 @@ class Encoder:
                 self._reset = [_RESET]
             case Called(step, call, None) if step is None:
                 yield from self._enter(self._step)
-                if (
-                    not self._is_asking
-                ):  # In the step of its parent's open call, a client would never send its response.
+                if not self._is_asking:
+                    # In the step of its parent's open call, a client would never send its response.
                     yield {"type": "start-step"}
                 self._is_asking = True
                 yield from _call(call, None)

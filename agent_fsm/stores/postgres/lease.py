@@ -52,9 +52,8 @@ class _Lease(DedicatedConnection):
 
     async def use(self, db: Connection) -> None:
         while True:
-            async for _ in db.notifies(
-                timeout=_PING_EVERY
-            ):  # None comes, but this raises as soon as the socket closes.
+            async for _ in db.notifies(timeout=_PING_EVERY):
+                # None comes, but this raises as soon as the socket closes.
                 pass
             await db.execute("SELECT 1")
 
