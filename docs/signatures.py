@@ -17,7 +17,14 @@ from agent_fsm import Event
 
 PAGE = Path(__file__).with_suffix(".md")
 MODULES = ("", ".testing", ".server", ".integrations.mcp", ".integrations.temporal", ".models.local")
-OTHERS = {".diagram": ["Diagram"], ".runtime.inputs": ["MessageOptions"]}
+OTHERS = {
+    ".core.errors": ["Failure"],
+    ".diagram": ["Diagram"],
+    ".models.base": ["Request", "Completion", "Sink"],
+    ".runtime.inputs": ["MessageOptions"],
+    ".runtime.updates": ["Update"],
+    ".stores.base": ["ConversationInfo"],
+}
 """Classes that a user meets, though no `__all__` has them."""
 SEAMS = {"for_session", "unfinished", "overdue", "run_turn", "runner", "keep_in", "urls_before", "bill", "is_free"}
 """Members that only the package itself uses."""

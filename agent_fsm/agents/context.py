@@ -40,6 +40,15 @@ class Scope:
     draft: Draft | None = None
     """The call's copy of the workflow's data, made when it first asks."""
 
+    def open_draft(self) -> Draft:
+        if self.draft is None:
+            if self.workflow is None or self.workflow.data is None:
+                raise ConfigurationError(
+                    "There is no workflow data. Give the agent a Workflow(data=Model)."
+                )
+            self.draft = Draft(self.workflow.data, self.conversation.data)
+        return self.draft
+
     def changes(self, conversation: Conversation) -> list[Event]:
         """What the call wrote, merged into the data as it is now. An InputError refuses all of it."""
         return self.draft.changes(conversation.data, self.turn.id) if self.draft else []
@@ -116,14 +125,16 @@ class Context[Deps = Any, Data = Any]:
     @property
     def data(self) -> Data:
         """The workflow's data. What a tool or an action writes here is saved when it succeeds."""
-        scope = self._scope
-        if scope.draft is None:
-            if scope.workflow is None or scope.workflow.data is None:
-                raise ConfigurationError(
-                    "There is no workflow data. Give the agent a Workflow(data=Model)."
-                )
-            scope.draft = Draft(scope.workflow.data, scope.conversation.data)
-        return cast(Data, scope.draft.value)
+        return cast(Data, self._scope.open_draft().value)
+
+    @data.setter
+    def data(self, new: Data) -> None:
+        draft = self._scope.open_draft()
+        if not isinstance(new, draft.model):
+            raise ConfigurationError(
+                f"context.data takes a {draft.model.__name__}, not a {type(new).__name__}."
+            )
+        draft.value = new
 
     @property
     def output(self) -> Any:

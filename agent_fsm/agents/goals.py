@@ -31,7 +31,7 @@ def goal[Data: BaseModel, Step](
         if inspect.isawaitable(result := apply(context.data, context.output)):
             result = await result
         if isinstance(result, data) and result is not context.output:
-            vars(context.data).update(vars(result))
+            context.data = result
 
     return Workflow(
         [

@@ -9,6 +9,7 @@ from collections import UserString
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
+from string.templatelib import Template
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -42,6 +43,8 @@ def simplify(value: Any) -> Any:
         return value
     if isinstance(value, type | ModuleType) or inspect.isroutine(value):
         raise TypeError("Code is not data.")
+    if isinstance(value, Template):
+        raise TypeError("Only its author knows how a t-string becomes text.")
     for convert in (_scalar, _declared, _table, _row, _collection):
         if (simple := convert(value)) is not NotImplemented:
             return simple

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, get_origin
 
 from pydantic_core import to_json
+lazy from pydantic import BaseModel
 
 from agent_fsm.agents.context import Context
 from agent_fsm.agents.hooks import Hooks
@@ -107,6 +108,8 @@ class Roles:
         """Each action with its settings, by the `id` of the function, which the workflow keeps alive."""
         if workflow is None:
             return
+        if workflow.data:
+            _check_defined(workflow.data)
         states = workflow.states.values()
         self.actions = {id(action): tool(action) for state in states for action in state.actions}
         tools = {state: prepare_tools(state.tools) for state in states}
@@ -160,6 +163,17 @@ class Roles:
             *tools,
             *(action for state in states for action in (*state.actions, *state.branches)),
         ]
+
+
+def _check_defined(data: type[BaseModel]) -> None:
+    """Pydantic would wait for the first message to say that an annotation names nothing."""
+    try:
+        data.model_rebuild(_types_namespace={})
+    except NameError as error:
+        raise ConfigurationError(
+            f"The workflow's data model {data.__name__} uses '{error.name}', which is not defined "
+            "when the program runs. Import it outside of TYPE_CHECKING."
+        ) from error
 
 
 def _within(outer: Role, state: State, own: Role) -> Role:

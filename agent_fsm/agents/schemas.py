@@ -12,7 +12,7 @@ lazy from pydantic.json_schema import GenerateJsonSchema
 
 from agent_fsm.agents.json_schemas import Node, normalise, options, strict_form
 from agent_fsm.agents.repairs import find_json, repair
-from agent_fsm.core.annotations import types_in
+from agent_fsm.core.annotations import types_in, unalias
 from agent_fsm.core.errors import ConfigurationError
 from agent_fsm.models.base import Schema
 
@@ -53,7 +53,7 @@ class Shape[T]:
     """The type of an answer. Servers want an object, so any other is asked for as one's only property."""
 
     def __init__(self, kind: Any, name: str) -> None:
-        self.is_text = kind is str
+        self.is_text = unalias(kind) is str
         """The answer is plain text, and the model is told of no schema."""
         self._validator: Validator[T] = Validator(kind, name)
         self._key: str | None = None

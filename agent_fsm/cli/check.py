@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -14,20 +15,30 @@ from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConflictError, InputError
 from agent_fsm.core.units import count
 from agent_fsm.core.workflow.checks import suggestion
-from agent_fsm.core.workflow.data import read
+from agent_fsm.core.workflow.data import ignored
 from agent_fsm.runtime.archive import Archive, unfinished_children
 from agent_fsm.stores.base import ConversationInfo
 from agent_fsm.turn.branches import has_changed
 
 _PASSED, _WARNED, _FAILED = ("  ✓ ", "green"), ("  ! ", "yellow"), ("  ✗ ", "red")
+_FIELDS_SHOWN = 20
 _ALWAYS_PROVED = (
     "Every transition joins states that exist.",
     "Every state can be reached.",
     "Every state is final or has a way out.",
     "No transition is shadowed by another.",
 )
-type _Children = dict[str, dict[str, ConversationInfo]]
-"""By their parent's id, and then by their own."""
+
+
+@dataclass
+class _Survey:
+    """A store, and what has been learnt of it so far."""
+
+    archive: Archive
+    children: dict[str, dict[str, ConversationInfo]] = field(default_factory=dict)
+    """By their parent's id, and then by their own."""
+    ignored: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By data model and field, how many conversations have a value that the model makes no use of."""
 
 
 def check(target: str, location: str | None, *, migrate: bool) -> bool:
@@ -60,16 +71,19 @@ class _Finding(Enum):
 async def _check_store(agent: Agent[Any], location: str, screen: Screen, *, migrate: bool) -> bool:
     found: Counter[_Finding] = Counter()
     async with open_archive(location, "write" if migrate else "read") as archive:
-        children: _Children = {}
+        survey = _Survey(archive)
         async for info in archive.scan():
             if info.parent is not None:
-                children.setdefault(info.parent, {})[info.id] = info
+                survey.children.setdefault(info.parent, {})[info.id] = info
         async for info in archive.scan():
             if info.parent is None:  # A child is checked with its parent, which knows its agent.
-                found[await _check_one(agent, archive, info, children, screen, migrate=migrate)] += 1
+                found[await _check_one(agent, survey, info, screen, migrate=migrate)] += 1
     has_passed = not (found[_Finding.LOST] or found[_Finding.RACED])
     if found[_Finding.FITS] or not found.total():
         screen.say(f"{count(found[_Finding.FITS], 'stored conversation')} needed no change.", lead=_PASSED)
+    for (model, name), number in sorted(survey.ignored.items())[:_FIELDS_SHOWN]:
+        unused = f"{model} ignores {name!r} in {count(number, 'conversation')}, and the next write drops it."
+        screen.say(one_line(f"{unused} If it was renamed, read it in a validator."), lead=_WARNED)
     if found[_Finding.FOREIGN]:
         others = count(found[_Finding.FOREIGN], "conversation")
         screen.say(f"Passed over {others} of other agents. After a rename, set former_names.", lead=_WARNED)
@@ -83,14 +97,14 @@ async def _check_store(agent: Agent[Any], location: str, screen: Screen, *, migr
 
 
 async def _check_one(
-    agent: Agent[Any], archive: Archive, info: ConversationInfo, children: _Children, screen: Screen, *, migrate: bool
+    agent: Agent[Any], survey: _Survey, info: ConversationInfo, screen: Screen, *, migrate: bool
 ) -> _Finding:
     if info.agent not in (None, *agent.names):
         return _Finding.FOREIGN
     workflow, old = agent.workflow, info.workflow_state
     where = f"{info.id!r} is in {old!r}"
     state = workflow.state(old) if workflow and old and workflow.find(old) else None
-    if fault := await _fault(agent, archive, info, children):
+    if fault := await _fault(agent, survey, info):
         screen.say(one_line(fault), lead=_FAILED)
         return _Finding.LOST
 
@@ -107,7 +121,7 @@ async def _check_one(
     if new_state is None and new_agent is None:
         return _Finding.FITS
     try:
-        await archive.migrate(info, state=new_state, agent=new_agent)
+        await survey.archive.migrate(info, state=new_state, agent=new_agent)
     except ConflictError:
         screen.say(f"{where}, and changed while it was being moved. Run this again.", lead=_FAILED)
         return _Finding.RACED
@@ -118,27 +132,27 @@ async def _check_one(
     return _Finding.MIGRATED
 
 
-async def _fault(agent: Agent[Any], archive: Archive, info: ConversationInfo, children: _Children) -> str | None:
+async def _fault(agent: Agent[Any], survey: _Survey, info: ConversationInfo) -> str | None:
     """Why a conversation can't go on, or a child that it still waits for."""
     workflow, old = agent.workflow, info.workflow_state
     where = f"{info.id!r} is in {old!r}"
     if old and not (workflow and workflow.find(old)):
         return f"{where}, which no longer exists.{suggestion(old, workflow.states if workflow else ())}"
     data_model = workflow.data if workflow and old not in (None, *workflow.endings) else None
-    if not (data_model or info.id in children):
+    if not (data_model or info.id in survey.children):
         return None
-    conversation = Conversation.from_stored(info.id, await archive.events(info.id))
+    conversation = Conversation.from_stored(info.id, await survey.archive.events(info.id))
     try:
         if data_model:
-            read(data_model, conversation.data)
+            survey.ignored.update((data_model.__name__, name) for name in ignored(data_model, conversation.data))
     except InputError as error:
         return f"{where}. {error}"
     fan_out = conversation.visit.fan_out if conversation.visit else None
     if workflow and old and fan_out and has_changed(workflow.state(old), fan_out.start):
         return f"{where}, whose branches have changed since they were started."
     for key, worker in _workers(agent, conversation):
-        child = children.get(info.id, {}).get(f"{info.id}/{key}")
-        if child and (fault := await _fault(worker, archive, child, children)):
+        child = survey.children.get(info.id, {}).get(f"{info.id}/{key}")
+        if child and (fault := await _fault(worker, survey, child)):
             return fault
     return None
 

@@ -1,8 +1,10 @@
 """The small values that events hold. Like the events' own, their field names are the stored format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+
+from agent_fsm.core.attachments import Attachment
 
 Numbers = tuple[tuple[int, int], ...]
 """A list of numbers, as the start and the stop of each range in it."""
@@ -74,6 +76,9 @@ class BranchTask:
     branch: int
     """Which of the state's branches it belongs to."""
     text: str
+    images: tuple[str, ...] = field(default=(), repr=False)
+    files: tuple[Attachment, ...] = field(default=(), repr=False)
+    """With `images`, the attachments of the user's message, if that is the task."""
 
 
 @dataclass(frozen=True, slots=True)

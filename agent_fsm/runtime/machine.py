@@ -17,6 +17,7 @@ from agent_fsm.core.batch import Batch
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import ConfigurationError, InputError
 from agent_fsm.core.messages import Message, well_formed
+from agent_fsm.core.workflow.parts import plain
 from agent_fsm.core.workflow.position import parse_payload
 from agent_fsm.ids import new_id
 from agent_fsm.runtime import closing, inputs
@@ -151,7 +152,7 @@ class ChatAgentStateMachine[Output = None](Labelled, Sending[Output]):
 
     async def _move(self, id: str, trigger: str, payload: object) -> Sender:
         move = ev.MoveRequest(
-            trigger, None if payload is None else inputs.as_json(payload, "payload")
+            plain(trigger), None if payload is None else inputs.as_json(payload, "payload")
         )
 
         def check() -> None:

@@ -7,14 +7,21 @@ from hashlib import sha256
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import StoreError
-from agent_fsm.core.events import Event, HistoryImported, MessageAccepted, ToolFinished, ToolFinishedLate
+from agent_fsm.core.events import (
+    BranchesStarted,
+    Event,
+    HistoryImported,
+    MessageAccepted,
+    ToolFinished,
+    ToolFinishedLate,
+)
 
 type Contents = dict[str, bytes]
 """Bytes by their hash."""
 type Fetch = Callable[[str], Awaitable[bytes | None]]
 """Reads the bytes with a hash from one conversation. None means that it does not have them."""
 
-_WITH_FILES = {MessageAccepted, ToolFinished, ToolFinishedLate, HistoryImported}
+_WITH_FILES = {MessageAccepted, ToolFinished, ToolFinishedLate, HistoryImported, BranchesStarted}
 _HASH = re.compile("[0-9a-f]{64}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.-]+)*", re.ASCII)
 
@@ -26,6 +33,8 @@ def attachments_of(event: Event) -> Sequence[Attachment]:
         return event.result.files
     if type(event) is HistoryImported:
         return [file for each in event.messages if each.role != "assistant" for file in each.files]
+    if type(event) is BranchesStarted:
+        return [file for task in event.tasks for file in task.files]
     return ()
 
 

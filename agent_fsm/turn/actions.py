@@ -89,7 +89,7 @@ async def _invoke(run: Run, step: steps.RunAction, scope: Scope) -> Any:
     code = run.agent.roles.actions.get(id(step.function)) or tool(step.function)
     what = f"The {step.kind} of state '{step.state}'"
     try:
-        return await invoke(run, code, partial(code.function, Context(scope)))
+        result = await invoke(run, code, partial(code.function, Context(scope)))
     except TimedOutError:
         raise LimitError(
             f"{what} did not finish in {code.timeout} seconds, so its outcome is unknown."
@@ -101,3 +101,22 @@ async def _invoke(run: Run, step: steps.RunAction, scope: Scope) -> Any:
         raise CallbackError(f"{what} raised {Failure.of(error)}") from error
     except Exception as error:
         raise user_code.blame(what, error) from error
+    user_code.refuse_template(what, result)
+    if fields := _unwritten_fields(result, scope):
+        raise CallbackError(
+            f"{what} returned new data for {fields}, which would be lost. Assign it to "
+            "context.data, or to its fields."
+        )
+    return result
+
+
+def _unwritten_fields(result: object, scope: Scope) -> list[str]:
+    """If an action has returned the data or a dict of its fields, those that it did not also write."""
+    model = scope.workflow.data if scope.workflow else None
+    if model is None:
+        return []
+    given = vars(result) if isinstance(result, model) else result
+    if not (isinstance(given, dict) and given and given.keys() <= model.model_fields.keys()):
+        return []
+    data = scope.open_draft().value
+    return [name for name, value in given.items() if value != getattr(data, name)]

@@ -10,6 +10,7 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ from agent_fsm.core.errors import (
     TurnCancelledError,
 )
 from agent_fsm.core.fan_out import FanOut
+from agent_fsm.core.messages import UserMessage
 from agent_fsm.core.workflow.branches import task_texts, write_results
 from agent_fsm.core.workflow.data import describe, read, read_back
 from agent_fsm.core.workflow.parts import Branch, State
@@ -225,8 +227,8 @@ async def _fan_out(run: Run, state: State) -> FanOut:
     await stop_branches(run, "The state's branches have changed.")
     labels = tuple(branch.label for branch in state.branches)
     tasks = []
-    for number, branch in enumerate(state.branches):
-        tasks += [ev.BranchTask(number, text) for text in await _texts(run, state, branch)]
+    for number in range(len(state.branches)):
+        tasks += await _tasks(run, state, number)
     start = ev.BranchesStarted(state.name, new_call_id(), labels, tuple(tasks), message_id=turn.id)
     await run.begin(lambda _: [start])
     assert visit.fan_out, "the event has been folded"
@@ -235,30 +237,34 @@ async def _fan_out(run: Run, state: State) -> FanOut:
 
 def _has_new_question(run: Run, state: State, start: ev.BranchesStarted) -> bool:
     """Whether branches that take the user's message were started for another than this turn's."""
-    text = run.turn.message.text
-    if text is None or start.message_id == run.turn.id:
+    message = run.turn.message
+    if message.text is None or start.message_id == run.turn.id:
         return False
     takes_message = [not (branch.each or branch.task) for branch in state.branches]
-    return any(takes_message[task.branch] and task.text != text for task in start.tasks)
+    return any(
+        takes_message[task.branch]
+        and UserMessage(task.text, task.images, task.files) != message.said()
+        for task in start.tasks
+    )
 
 
-async def _texts(run: Run, state: State, branch: Branch) -> list[str]:
-    source, workflow = branch.each or branch.task, run.agent.workflow
+async def _tasks(run: Run, state: State, number: int) -> list[ev.BranchTask]:
+    branch, workflow = state.branches[number], run.agent.workflow
+    given = branch.each or branch.task
     what = f"The {'each' if branch.each else 'task'} of a branch in state '{state.name}'"
-    if source is None:
-        said = reversed(run.conversation.transcript.messages)
-        from_user = (m for m in said if m.role == "user" and not (m.source or m.withheld))
-        source = next((message.text for message in from_user), None)
-        if source is None:
-            raise InputError(
-                f"{what} is the user's message, and there is none. Give it task= or each=."
-            )
+    if given is None:
+        for said in reversed(run.conversation.transcript.messages):
+            if said.role == "user" and not (said.source or said.withheld):
+                return [ev.BranchTask(number, said.text, said.images, tuple(map(copy, said.files)))]
+        raise InputError(
+            f"{what} is the user's message, and there is none. Give it task= or each=."
+        )
     try:
-        if not callable(source):
-            return task_texts(branch, source)
-        model = workflow.data if workflow else None
-        given = await run.call(what, source, read(model, run.conversation.data) if model else None)
-        return task_texts(branch, given)
+        if callable(given):
+            model = workflow.data if workflow else None
+            data = read(model, run.conversation.data) if model else None
+            given = await run.call(what, given, data)
+        return [ev.BranchTask(number, text) for text in task_texts(branch, given)]
     except InputError as error:
         raise InputError(f"{what} can't be used. {error}") from error
     except AgentError:
@@ -275,7 +281,7 @@ def _task(run: Run, start: ev.BranchStarted) -> Task:
     task, state = recorded.tasks[start.index], workflow.find(visit.state) if workflow else None
     branches: Sequence[Branch] = state.branches if state else ()
     agent = branches[task.branch].agent if task.branch < len(branches) else run.agent
-    return Task(start.key, agent, task.text, f"task-{start.seq}")
+    return Task(start.key, agent, task.text, f"task-{start.seq}", task.images, task.files)
 
 
 def _finished(

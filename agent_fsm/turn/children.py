@@ -8,6 +8,7 @@ approvals, and wakes for its next deadline.
 
 import asyncio
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -17,6 +18,7 @@ from agent_fsm.agents.reply import Reply
 from agent_fsm.clock import Clock
 from agent_fsm.core import decisions
 from agent_fsm.core import events as ev
+from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.lifecycle import AgentState
 from agent_fsm.turn.family import Spending, messages_from, spent_on
@@ -33,6 +35,8 @@ class Task:
     agent: Agent[Any]
     text: str
     message_id: str
+    images: tuple[str, ...] = ()
+    files: tuple[Attachment, ...] = ()
 
 
 class Ending(NamedTuple):
@@ -115,11 +119,13 @@ def _inputs(
         # One that was stopped while it waited for a deadline has nothing to hear again.
         last_task = next((o for o in reversed(child.outcomes.values()) if o.turn), None)
         message = ev.MessageAccepted(
-            None if last_task and last_task.error is None else task.text,
             metadata=run.turn.message.metadata,
             overrides=ev.Overrides(redo=True) if run.turn.overrides.redo else None,
             message_id=task.message_id,
         )
+        if last_task is None or last_task.error:
+            files = tuple(map(copy, task.files)) or None
+            message = replace(message, text=task.text, images=task.images or None, files=files)
         return [*link, *decisions.accept(child, message, None)]
     turn = child.turn
     if turn is None:

@@ -290,9 +290,11 @@ class Run:
         await self.save()
         try:
             with self.interruptible():
-                return await user_code.call(self.session, function, *args)
+                result = await user_code.call(self.session, function, *args)
         except Exception as error:
             raise user_code.blame(what, error) from error
+        user_code.refuse_template(what, result)
+        return result
 
     async def text(self, what: str, source: str | Callable[[Any], Any]) -> str:
         """Text that is given, or made by a function of the context."""

@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
+from string.templatelib import Template
 from typing import Any
 
 from agent_fsm.core.errors import CallbackError
@@ -51,6 +52,12 @@ async def call(waiter: object, function: Callable[..., Any], /, *args: Any, **kw
     finally:
         frame.waiter = None
         _frames.reset(token)
+
+
+def refuse_template(what: str, result: object) -> None:
+    """Only its author knows how a t-string becomes text."""
+    if isinstance(result, Template):
+        raise CallbackError(f"{what} returned a t-string. Return text, as an f-string gives.")
 
 
 def log_failure(what: str, error: BaseException | None) -> None:

@@ -111,3 +111,60 @@ def test_an_alias_may_name_itself():
     def count(tree: Tree): ...
 
     assert tool(count).signature.parse('{"tree": {"a": {"b": 1}}}') == {"tree": {"a": {"b": 1}}}
+
+
+type Text = str
+
+
+async def test_an_alias_of_str_is_plain_text():
+    reply = await machine_for("Not JSON.", output_type=Text).process_message("Go.")
+    assert reply.output == "Not JSON."
+
+
+def test_a_data_model_that_names_what_is_not_defined_is_refused_at_once():
+    class Bill(BaseModel):
+        total: OnlyForTypes | None = None
+
+    with pytest.raises(errors.ConfigurationError, match="Bill uses 'OnlyForTypes'"):
+        agent_for(workflow=Workflow([State("Only")], data=Bill))
+
+
+class Early(BaseModel):
+    later: Later | None = None
+
+
+EARLY = Workflow([State("Only", run=lambda context: str(context.data.later))], data=Early)
+
+
+class Later(BaseModel):
+    pass
+
+
+async def test_a_data_model_may_name_one_that_is_defined_after_the_workflow():
+    assert (await machine_for(workflow=EARLY).process_message("Go.")).text == "None"
+
+
+def template(_):
+    return t"Help {1}."
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        State("Only", instructions=template),
+        State("Only", prompt=template),
+        State("Only", run=template),
+        State("Only", branches=[Branch(agent_for(echo), task=template)]),
+    ],
+)
+async def test_a_t_string_is_not_taken_for_text(state):
+    with pytest.raises(errors.CallbackError, match="returned a t-string"):
+        await machine_for(echo, workflow=Workflow([state])).process_message("Go.")
+
+
+async def test_a_tool_cannot_send_a_t_string():
+    def look():
+        return template(None)
+
+    reply = await machine_for(call("look"), echo, tools=[look]).process_message("Go.")
+    assert "a value of type Template can't be sent" in reply.text

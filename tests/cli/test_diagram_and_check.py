@@ -131,3 +131,50 @@ def test_check_follows_the_children_that_a_conversation_still_waits_for(shell, w
     assert ("is in 'Paying', which no longer exists" in shown) is waits
     shown = shell.run("check", "old:wider", "--store", "s.db", status=int(waits)).stdout
     assert ("whose branches have changed" in shown) is waits
+
+
+RENAMING = """
+from uuid import UUID, uuid4
+from pydantic import BaseModel, Field, model_validator
+from agent_fsm import Agent, State, Transition, Workflow
+from agent_fsm.testing import ScriptedModel
+
+class OldLine(BaseModel):
+    sku: str = "a"
+    note: str = "fragile"
+
+class Old(BaseModel):
+    total: int = 0
+    lines: list[OldLine] = [OldLine(), OldLine()]
+
+class Line(BaseModel):
+    sku: str = ""
+
+class Careless(BaseModel):
+    amount: int = 0
+    lines: list[Line] = []
+    reference: UUID = Field(default_factory=uuid4)
+
+class Careful(Careless):
+    lines: list[OldLine] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def read_old_names(cls, data):
+        return {"amount": data["total"], **data} if "total" in data else data
+
+def make(data):
+    workflow = Workflow([State("A"), State("Z", final=True)], [Transition("end", "A", "Z")], data=data)
+    return Agent(ScriptedModel(["Hi."]), workflow=workflow)
+
+old, careless, careful = map(make, [Old, Careless, Careful])
+"""
+
+
+def test_check_names_the_stored_values_that_a_new_data_model_would_drop(shell):
+    (shell.folder / "shop.py").write_text(RENAMING)
+    shell.run("chat", "shop:old", "--store", "s.db", "--conversation", "ada", input="hi\n")
+    said = shell.run("check", "shop:careless", "--store", "s.db").stdout
+    assert "Careless ignores 'total' in 1 conversation" in said
+    assert "Careless ignores 'lines.note' in 1 conversation" in said
+    assert "ignores" not in shell.run("check", "shop:careful", "--store", "s.db").stdout

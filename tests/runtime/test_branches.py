@@ -10,6 +10,7 @@ from agent_fsm import (
     ChartError,
     ChatAgentStateMachine,
     Context,
+    File,
     LimitError,
     Limits,
     ModelError,
@@ -24,7 +25,7 @@ from agent_fsm import (
     only_after,
     tool,
 )
-from agent_fsm.testing import FakeClock, call
+from agent_fsm.testing import FakeClock, call, replay
 from tests.runtime.test_children import costing, payer, spender
 from tests.support import Gate, agent_for, assert_sound, echo, journal, until
 
@@ -471,3 +472,34 @@ def test_rules_see_the_tools_of_branches_at_any_depth_and_diagrams_name_them():
         Workflow(states, [Transition("done", "Work", "Verified", by="auto")], rules=[only_after("pay", "Verified")])
     diagram = ChatAgentStateMachine(inner).diagram("workflow")
     assert "payer for each" in diagram.dot and "payer for each" in diagram.mermaid
+
+
+@pytest.mark.parametrize("text", ["Check this.", ""])
+async def test_a_task_that_is_the_users_message_has_its_attachments(store, text):
+    def read(request):
+        asked = request.messages[-1]
+        return f"{asked.text.split()[-4]} {asked.images}"
+
+    agent = fan(Branch(agent_for(read), into="one"), Branch(agent_for(echo), task="Mine.", into="found"))
+    async with AgentHost(agent, store=store) as host:
+        machine = await host.open("c")
+        await machine.process_message(text, files=[File(b"contents", name="a.txt")], images=["https://a.invalid/b"])
+        assert machine.workflow_data.one == "contents ('https://a.invalid/b',)"
+        assert machine.workflow_data.found == ["re: Mine."]
+        assert (await replay(agent, "c", store=store)).divergence is None
+
+
+async def test_the_same_words_with_another_file_are_a_new_task_and_a_retry_keeps_the_file(store):
+    def read(request):
+        if len(request.messages) == 1:
+            raise ModelError("Not yet.")
+        return request.messages[-1].text.split()[-4]
+
+    workflow = Workflow([State("Work", branches=[Branch(agent_for(read, repeat=True), into="one")])], data=Data)
+    async with AgentHost(agent_for(workflow=workflow), store=store) as host:
+        machine = await host.open("c")
+        for contents in (b"first", b"second"):
+            with pytest.raises(ModelError):
+                await machine.process_message("Check this.", files=[File(contents, name="a.txt")])
+        await machine.start()
+        assert machine.workflow_data.one == "second"

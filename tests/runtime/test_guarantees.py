@@ -215,7 +215,7 @@ class Interleavings(RuleBasedStateMachine):
         )
         branches = [
             Branch(hurried, each=lambda _: ["a", "b"], into="results", optional=True),
-            Branch(child, task="c", into="results"),
+            Branch(child, into="results"),
         ]
         steps = [State("Ask", instructions="Ask."), State("Confirmed", on_enter=effect)]
         inside = [

@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from enum import Enum, StrEnum
 
 import pytest
 from pydantic import BaseModel, Field
@@ -11,14 +12,17 @@ from agent_fsm import (
     Cancel,
     ChatAgentStateMachine,
     Context,
+    History,
     Hooks,
     MemoryStore,
+    Query,
     State,
     Summary,
     Transition,
     Workflow,
     errors,
     events,
+    only_after,
     tool,
 )
 from agent_fsm.testing import FakeClock, ScriptedModel, call
@@ -242,3 +246,47 @@ async def test_a_deadline_is_computed_on_entry_from_the_payload_and_none_is_no_d
 async def test_an_after_function_that_gives_no_time_is_an_error(after, cause):
     with pytest.raises(errors.CallbackError, match=f"after function of 'late' .*{cause}"):
         await waiting(after, 1)
+
+
+@pytest.mark.parametrize("base", [(StrEnum,), (str, Enum)])
+async def test_names_may_be_members_of_a_string_enum(base, store):
+    class Name(*base):
+        FLOW, ASK, ASIDE, LEAVE, BACK = "flow", "ask", "aside", "leave", "back"
+
+    workflow = Workflow(
+        [State(Name.FLOW, states=[State(Name.ASK)]), State(Name.ASIDE)],
+        [
+            Transition(Name.LEAVE, [Name.FLOW], Name.ASIDE),
+            Transition(Name.BACK, Name.ASIDE, History(Name.FLOW), by="app"),
+        ],
+        rules=[only_after(Name.ASIDE, Name.ASK)],
+    )
+    async with AgentHost(agent_for(call("leave"), echo, workflow=workflow), store=store) as host:
+        machine = await host.open("c")
+        assert (await machine.process_message("Go.")).workflow_state == Name.ASIDE
+        assert [each.id for each in await store.list(Query(workflow_state=Name.ASIDE))] == ["c"]
+        assert (await machine.fire(Name.BACK)).workflow_state == Name.ASK
+        assert "Name." not in f"{machine.diagram()} {machine.history} {await store.read('c')}"
+
+
+def acting(action):
+    return machine_for(workflow=Workflow([State("Only", run=action)], data=Data))
+
+
+@pytest.mark.parametrize("result", [{"draft": "new"}, Data(draft="new")])
+async def test_an_action_that_returns_new_data_is_told_where_to_write_it(result):
+    with pytest.raises(errors.CallbackError, match=r"new data for \['draft'\].*context.data"):
+        await acting(lambda _: result).process_message("Go.")
+
+
+async def test_an_action_may_replace_the_data_and_return_what_it_wrote():
+    def replace(context):
+        context.data = context.data.model_copy(update={"draft": "new"})
+        return context.data
+
+    machine = acting(replace)
+    await machine.process_message("Go.")
+    assert machine.workflow_data == Data(draft="new")
+    assert (await acting(lambda _: {"draft": "x", "receipt": 1}).process_message("Go.")).text == ""
+    with pytest.raises(errors.CallbackError, match="takes a Data, not a dict"):
+        await acting(lambda context: setattr(context, "data", {})).process_message("Go.")

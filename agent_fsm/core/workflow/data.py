@@ -5,6 +5,7 @@ value. So a draft's patch has two parts. The first brings the stored data up to 
 conflicts. The second is what the caller changed, and only that part is merged with other calls' changes.
 """
 
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -15,7 +16,7 @@ lazy from pydantic import BaseModel
 
 from agent_fsm.core.errors import InputError
 from agent_fsm.core.events import DataChanged, Event
-from agent_fsm.core.patches import Patch, apply
+from agent_fsm.core.patches import Change, Patch, apply
 from agent_fsm.core.workflow.diff import diff, snapshot
 from agent_fsm.core.workflow.merge import dotted, rebase
 
@@ -53,11 +54,35 @@ def read(model: type[BaseModel], data: dict[str, Any]) -> Any:
     return _open(model, data, source)[0] if checked is None else checked
 
 
+def ignored(model: type[BaseModel], data: dict[str, Any]) -> set[str]:
+    """Where the stored data has values that the model makes no use of, and that the next write would drop."""
+    update, _ = _update(model, data, _open(model, data, to_json(data))[1])
+    removals: defaultdict[str, list[Change]] = defaultdict(list)
+    for change in update:
+        if change[0] == "delete":
+            removals[".".join(key for key in change[1] if isinstance(key, str))].append(change)
+    # A validator may read a value under its old name. Then the data loads differently without it.
+    whole = _given_values(model, data) if removals else None
+    return {
+        place
+        for place, changes in removals.items()
+        if _given_values(model, apply(data, tuple(changes))) == whole
+    }
+
+
+def _given_values(model: type[BaseModel], data: dict[str, Any]) -> dict[str, Any] | None:
+    """What a model takes from some data, with no defaults. It is None if the data does not fit."""
+    with suppress(InputError):
+        loaded: BaseModel = _load(model, to_json(data))
+        return loaded.model_dump(exclude_unset=True, warnings=False)
+    return None
+
+
 class Draft:
     """One caller's copy of the data. Changes count only if its `changes` are appended."""
 
     def __init__(self, model: type[BaseModel], data: dict[str, Any]) -> None:
-        self._model, self._data = model, data
+        self.model, self._data = model, data
         self.value, self._source = _open(model, data, to_json(data))
         self._snapshot = snapshot(self.value)
         self._patches: tuple[Patch, dict[str, Any], Patch] | None = None
@@ -68,7 +93,7 @@ class Draft:
             vars(self.value)[name] = getattr(source, name)
 
     def dump(self) -> dict[str, Any]:
-        return _dump(self._model, self.value)
+        return _dump(self.model, self.value)
 
     def changes(self, current: dict[str, Any], message_id: str) -> list[Event]:
         """The event, if any, that merges this draft into `current`. It raises an InputError if that can't be done.
@@ -77,7 +102,7 @@ class Draft:
         `patches.apply`: an equal copy has no history, so more writes to it are refused.
         """
         if self._patches is None:
-            update, base = _update(self._model, self._data, self._source)
+            update, base = _update(self.model, self._data, self._source)
             self._patches = update, base, diff(base, self.dump(), self._snapshot, self.value)
         update, base, own = self._patches
         patch = update + own if current is self._data else self._merge(own, base, current)
@@ -86,11 +111,11 @@ class Draft:
     def _merge(self, own: Patch, base: dict[str, Any], current: dict[str, Any]) -> Patch:
         if not own:
             return ()
-        _, source = _open(self._model, current, to_json(current))
-        update, current = _update(self._model, current, source)
+        _, source = _open(self.model, current, to_json(current))
+        update, current = _update(self.model, current, source)
         patch = rebase(own, base, current)
         try:
-            _load(self._model, to_json(apply(current, patch)))
+            _load(self.model, to_json(apply(current, patch)))
         except InputError as error:
             paths = ", ".join(dict.fromkeys(f"'{dotted(path)}'" for _, path, _ in own[:5]))
             raise InputError(

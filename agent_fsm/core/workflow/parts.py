@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 lazy from pydantic import BaseModel
 
@@ -29,6 +29,18 @@ class Wrapper:
 def is_idempotent(function: object) -> bool:
     inner = function.func if isinstance(function, partial) else function
     return isinstance(inner, Wrapper) and inner.idempotent
+
+
+def plain[T](name: T) -> T:
+    """A member of a string enum as its value, which is what the journal would give back."""
+    if isinstance(name, list | tuple):
+        return cast(T, type(name)(map(plain, name)))
+    return cast(T, str.__str__(name)) if isinstance(name, str) else name
+
+
+def _make_plain(part: object, *fields: str) -> None:
+    for field in fields:
+        object.__setattr__(part, field, plain(getattr(part, field)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +108,9 @@ class State:
     final: bool = False
     """The workflow ends here or, in a parent, that parent's automatic transitions are tried."""
 
+    def __post_init__(self) -> None:
+        _make_plain(self, "name")
+
     @property
     def actions(self) -> list[Callable[[Any], Any]]:
         return [action for action in (self.on_enter, self.run, self.on_exit) if action]
@@ -126,6 +141,9 @@ class History:
     parent: str
     deep: bool = False
 
+    def __post_init__(self) -> None:
+        _make_plain(self, "parent")
+
 
 @dataclass(frozen=True, eq=False)
 class Transition:
@@ -145,6 +163,9 @@ class Transition:
     """What the model or the application must supply. Its fields are written to the data."""
     description: str = ""
     """Tells the model when to take it."""
+
+    def __post_init__(self) -> None:
+        _make_plain(self, "trigger", "source", "target")
 
     @property
     def guard_name(self) -> str:
