@@ -65,8 +65,11 @@ class Stage:
             batch = self._batch()
             result = build(batch)
         self._append(batch, may_cut=True)
+        owner = self.run if self.run and self.run.owns_turn else None
         while self._is_input_awaited():
             self.feed()
+        if owner and not owner.owns_turn:  # Its process died before it could act on this commit.
+            raise FencedError
         return result
 
     def _is_input_awaited(self) -> bool:

@@ -177,6 +177,26 @@ async def test_a_deadline_is_replayed_by_the_recorded_time():
     assert (await replay(shop(timeout=120), machine)).divergence.cause == "a deadline no longer passes"
 
 
+async def test_a_deadline_that_passed_while_a_turn_had_no_process_goes_before_its_model_call():
+    workflow = Workflow(
+        [State("Busy", instructions="Work."), State("Late", run=lambda _: "Too late.", final=True)],
+        [Transition("hurry", "Busy", "Late", after=60)],
+    )
+    gate, clock, store = Gate(), FakeClock(), MemoryStore()
+    agent = agent_for(gate, workflow=workflow)
+    dying = AgentHost(agent, store=store, clock=clock)
+    await (await dying.open("c")).submit("Go.")
+    await gate.reached.wait()
+    await dying.aclose(grace=0)
+    await clock.advance(61)
+    async with AgentHost(agent, store=store, clock=clock) as host:
+        await host.recover()
+        await (await host.open("c")).wait_until_idle()
+    journal = await store.read("c")
+    assert "hurry" in [getattr(event, "trigger", None) for event in journal[-8:]]
+    assert (await replay(agent, journal)).divergence is None
+
+
 async def test_a_time_limit_is_too():
     gate, clock, limits = Gate(), FakeClock(), Limits(seconds=5)
     machine = ChatAgentStateMachine(agent_for(gate, limits=limits), clock=clock)
