@@ -148,14 +148,16 @@ class Script:
         return []
 
     def _branches_in_time(self, awaited: Collection[Entry | None]) -> list[Entry]:
-        """If a join or a start follows, these branches had ended before any input that is recorded first."""
+        """Branches that had reported before any input that is recorded first, as what follows shows."""
         results: list[Entry] = []
         for entry in self.expected():
-            if entry not in awaited or type(entry.event) is not ev.BranchFinished:
-                return (
-                    results if isinstance(entry.event, ev.ActionFinished | ev.BranchStarted) else []
-                )
-            results.append(entry)
+            event = entry.event
+            if entry in awaited and type(event) is ev.BranchFinished:
+                results.append(entry)
+            elif entry in awaited and type(event) is ev.ApprovalRequested:
+                return [*results, entry] if self.is_cancelled_before(entry) else []
+            else:
+                return results if _acts_on_branches(event, results) else []
         return []
 
     def awaited_input(self) -> Entry | None:
@@ -174,6 +176,13 @@ class Script:
                     return each
             break
         return None
+
+
+def _acts_on_branches(event: ev.Event, results: Sequence[Entry]) -> bool:
+    """Whether an event follows from branches' results: a join, a start, or the failure that one caused."""
+    if type(event) is ev.TurnEnded and event.status is ev.Status.FAILED:
+        return any(getattr(each.event, "error", None) for each in results)
+    return isinstance(event, ev.ActionFinished | ev.BranchStarted)
 
 
 def _changes_view(event: ev.Event) -> bool:

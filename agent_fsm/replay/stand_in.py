@@ -191,7 +191,8 @@ class RecordedAnswers:
             return await self._pause(entry)
         if not (entry and isinstance(event, ev.ToolFinished) and event.seconds is not None):
             await self._never(run, f"{shown(call.name)} has no recorded result")
-        if run.commit_lock and self._judge.phase is Phase.FOLLOWING:  # Others run beside it.
+        has_company = run.commit_lock and self._judge.phase is Phase.FOLLOWING
+        if has_company and entry is not next(self._script.expected(), None):
             await self._wait(entry, "")
         self._stage.clock.advance_to(event.time)
         result = event.result
