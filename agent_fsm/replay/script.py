@@ -155,7 +155,7 @@ class Script:
             if entry in awaited and type(event) is ev.BranchFinished:
                 results.append(entry)
             elif entry in awaited and type(event) is ev.ApprovalRequested:
-                return [*results, entry] if self.is_cancelled_before(entry) else []
+                return [*results, entry]
             else:
                 return results if _acts_on_branches(event, results) else []
         return []
