@@ -99,7 +99,6 @@ class Context[Deps = Any, Data = Any]:
     @property
     def idempotency_key(self) -> str:
         """A UUID that is the same whenever this call or action runs again, and differs for any other."""
-
         on_key, self._scope.on_key = self._scope.on_key, None
         if on_key:
             on_key()

@@ -53,12 +53,13 @@ type Memory = Window | Summary | Callable[..., Any] | None
 
 def takes_context(function: Callable[..., Any]) -> bool:
     """Whether a memory function takes the context before the messages."""
-    if not (takes(function, 1) or takes(function, 2)):
-        raise ConfigurationError(
-            "A memory function takes (messages) or (context, messages), "
-            f"not {signature_of(function)}."
-        )
-    return not takes(function, 1)
+    if takes(function, 1):
+        return False
+    if takes(function, 2):
+        return True
+    raise ConfigurationError(
+        f"A memory function takes (messages) or (context, messages), not {signature_of(function)}."
+    )
 
 
 def recall(transcript: Transcript, memory: Memory) -> View:

@@ -183,7 +183,6 @@ def _split_docstring(text: str, names: Collection[str | None]) -> tuple[str, dic
 
     Entries are cut out of the text as written, because the parser drops what it does not know.
     """
-
     notes = {}
     heading = re.search(_HEADING, text, re.MULTILINE)
     for described in docstring_parser.parse(text).params:

@@ -12,7 +12,6 @@ lazy from agent_fsm.integrations.temporal import TemporalWorker
 
 def run_worker(target: str, temporal: str, store: str | None, heartbeat: float) -> None:
     """Run the turns that Temporal hands out, until SIGINT or SIGTERM."""
-
     worker = TemporalWorker(load_agent(target), store=open_postgres(store), temporal=temporal, heartbeat=heartbeat)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # Unless the agent's module has done so.
     screen = Screen(sys.stderr)

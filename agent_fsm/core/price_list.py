@@ -54,7 +54,6 @@ class Calls(NamedTuple):
 @lru_cache(maxsize=1024)
 def cost(calls: Calls) -> float | None:
     """US dollars, or None if the list lacks the model, or the price of a search that it ran."""
-
     provider = find_vendor(calls.vendor) or find_vendor(maker_of(calls.names) or calls.vendor)
     model = find_model(provider, calls.names) if provider else None
     if provider is None or model is None:

@@ -108,7 +108,6 @@ class Watching[Output = None]:
 
     def diagram(self, chart: Literal["lifecycle", "workflow"] | None = None) -> Diagram:
         """A chart with the current state and the path taken: the workflow if there is one, else the lifecycle."""
-
         chart = chart or ("workflow" if self.agent.workflow else "lifecycle")
         if chart == "lifecycle":
             changes = [change for change in self.state_history if change.chart == chart]

@@ -8,7 +8,7 @@ from agent_fsm.core.chart import Edge
 from agent_fsm.core.conversation import Conversation
 from agent_fsm.core.errors import InputError, UnknownConversationError
 from agent_fsm.stores.base import Store
-from agent_fsm.stores.content import attachments_of
+from agent_fsm.stores.content import attachments_in
 from agent_fsm.stores.reading import PAGE, read_on
 
 _KEPT = 8
@@ -28,8 +28,8 @@ class KeptJournal:
 
     def extend(self, events: list[ev.Event]) -> None:
         self.events += events
+        self.attachments.update((file.hash, file) for file in attachments_in(events))
         for event in events:
-            self.attachments.update((file.hash, file) for file in attachments_of(event))
             if isinstance(event, ev.WorkflowStarted | ev.StateRenamed):
                 self.states[event.state] = None
             elif isinstance(event, ev.StateChanged) and event.chart == "workflow":

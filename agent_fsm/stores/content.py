@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from hashlib import sha256
+from typing import Any
 
 from agent_fsm.core.attachments import Attachment
 from agent_fsm.core.errors import StoreError
@@ -21,25 +22,20 @@ type Contents = dict[str, bytes]
 type Fetch = Callable[[str], Awaitable[bytes | None]]
 """Reads the bytes with a hash from one conversation. None means that it does not have them."""
 
-_WITH_FILES = {MessageAccepted, ToolFinished, ToolFinishedLate, HistoryImported, BranchesStarted}
+_ATTACHMENTS: dict[type[Event], Callable[[Any], Sequence[Attachment]]] = {
+    MessageAccepted: lambda event: event.files or (),
+    ToolFinished: lambda event: event.result.files,
+    ToolFinishedLate: lambda event: event.result.files,
+    HistoryImported: lambda event: [file for each in event.messages if each.role != "assistant" for file in each.files],
+    BranchesStarted: lambda event: [file for task in event.tasks for file in task.files],
+}
+"""Each kind of event that can have attachments, and how to find them."""
 _HASH = re.compile("[0-9a-f]{64}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.-]+)*", re.ASCII)
 
 
-def attachments_of(event: Event) -> Sequence[Attachment]:
-    if type(event) is MessageAccepted:
-        return event.files or ()
-    if type(event) is ToolFinished or type(event) is ToolFinishedLate:
-        return event.result.files
-    if type(event) is HistoryImported:
-        return [file for each in event.messages if each.role != "assistant" for file in each.files]
-    if type(event) is BranchesStarted:
-        return [file for task in event.tasks for file in task.files]
-    return ()
-
-
 def attachments_in(events: Iterable[Event]) -> list[Attachment]:
-    return [file for event in events if type(event) in _WITH_FILES for file in attachments_of(event)]
+    return [file for event in events if type(event) in _ATTACHMENTS for file in _ATTACHMENTS[type(event)](event)]
 
 
 def check(file: Attachment, data: bytes | None, source: str) -> None:

@@ -61,7 +61,6 @@ async def fault_sweep(
         replies: For a message or a prompt, the model's replies in order. Or a function of the request.
         invariant: Gets the machine at the end of each run. It fails by raising, or by returning False.
     """
-
     if isinstance(steps, str) or (not callable(replies) and any(isinstance(v, str) for v in replies.values())):
         raise ScriptError("steps is a list, and so is each value of replies: write [...] even for one.")
 

@@ -60,7 +60,7 @@ def ignored(model: type[BaseModel], data: dict[str, Any]) -> set[str]:
     removals: defaultdict[str, list[Change]] = defaultdict(list)
     for change in update:
         if change[0] == "delete":
-            removals[".".join(key for key in change[1] if isinstance(key, str))].append(change)
+            removals[dotted(tuple(key for key in change[1] if isinstance(key, str)))].append(change)
     # A validator may read a value under its old name. Then the data loads differently without it.
     whole = _given_values(model, data) if removals else None
     return {
